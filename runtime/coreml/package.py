@@ -1,0 +1,107 @@
+"""The files of a Core ML model: an `.mlpackage` folder, or a bare `.mlmodel`."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from normfold.runtime.coreml import apple
+from normfold.runtime.errors import NormfoldError
+
+WEIGHT_FILE = "@model_path/weights/weight.bin"
+"""How a model refers to the file that `create_package` names."""
+
+_AUTHOR = "com.apple.CoreML"
+_ITEMS = {"model.mlmodel": "CoreML Model Specification", "weights": "CoreML Model Weights"}
+_MAX_MANIFEST_BYTES = 2**20
+_MAX_SPEC_BYTES = 2**31 - 1  # Protobuf's own limit.
+
+
+def create_package(package: Path) -> Path:
+    """Make a package's folders and manifest, and return where its weight file belongs."""
+    weights = package / "Data" / _AUTHOR / "weights"
+    weights.mkdir(parents=True)
+    # Identifiers need only be unique within the package; fixed ones make saves reproducible.
+    ids = {name: str(uuid.uuid5(uuid.NAMESPACE_OID, name)).upper() for name in _ITEMS}
+    entries = {
+        ids[name]: {
+            "author": _AUTHOR,
+            "description": description,
+            "name": name,
+            "path": f"{_AUTHOR}/{name}",
+        }
+        for name, description in _ITEMS.items()
+    }
+    manifest = {
+        "fileFormatVersion": "1.0.0",
+        "itemInfoEntries": entries,
+        "rootModelIdentifier": ids["model.mlmodel"],
+    }
+    (package / "Manifest.json").write_text(json.dumps(manifest, indent=4) + "\n", "utf-8")
+    return weights / "weight.bin"
+
+
+def write_spec(package: Path, spec: Any) -> None:
+    """Store a `Model_pb2.Model` in a package that `create_package` made."""
+    target = package / "Data" / _AUTHOR / "model.mlmodel"
+    target.write_bytes(spec.SerializeToString(deterministic=True))
+
+
+def read_spec(path: Path) -> Any:
+    """The `Model_pb2.Model` of a package or an `.mlmodel` file."""
+    source = spec_file(path)
+    if source.stat().st_size > _MAX_SPEC_BYTES:
+        raise NormfoldError(f"'{source.name}' is over 2 GB, which no Core ML model can be.")
+    spec = apple.proto().Model_pb2.Model()
+    try:
+        spec.ParseFromString(source.read_bytes())
+    except DecodeError as error:
+        raise NormfoldError(f"'{source.name}' is truncated or not a Core ML model.") from error
+    if spec.WhichOneof("Type") is None:
+        raise NormfoldError(f"'{source.name}' is truncated or not a Core ML model.")
+    return spec
+
+
+def spec_file(path: Path) -> Path:
+    """The protobuf file of a model."""
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise NormfoldError("There is no such file or folder.")
+    if path.suffix == ".mlmodelc":
+        raise NormfoldError("It is a compiled model; give the .mlpackage or .mlmodel it came from.")
+    manifest_file = _inside(path, path / "Manifest.json", "Manifest.json")
+    if manifest_file.stat().st_size > _MAX_MANIFEST_BYTES:
+        raise NormfoldError("Its Manifest.json is over 1 MB, so it is no package manifest.")
+    try:
+        manifest = json.loads(manifest_file.read_bytes())
+        version = manifest["fileFormatVersion"]
+        if version.split(".")[0] != "1":
+            raise NormfoldError(f"Its manifest has version {version}; version 1 was expected.")
+        entry = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
+        return _inside(path, path / "Data" / entry, entry)
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise NormfoldError("Its Manifest.json is damaged.") from error
+
+
+def weight_file(path: Path, reference: str) -> Path:
+    """The file that a model's reference such as `WEIGHT_FILE` stands for."""
+    root = path if path.is_dir() else path.parent
+    return _inside(root, spec_file(path).parent / reference.removeprefix("@model_path/"), reference)
+
+
+def _inside(root: Path, file: Path, name: str) -> Path:
+    try:
+        real = file.resolve()
+        if not real.is_relative_to(root.resolve()):
+            raise NormfoldError(
+                f"'{name}' leads outside the package. If it is a link that you trust, "
+                "copy the package with links followed (cp -RL)."
+            )
+        if real.is_file():
+            return file
+    except (OSError, RuntimeError, ValueError):  # A loop of links, or a name no file can have.
+        pass
+    raise NormfoldError(f"'{name}' is missing from the package.")
