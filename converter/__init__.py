@@ -1,0 +1,1 @@
+"""Importing, passes, writers and parity checks. Results come back as dataclasses."""

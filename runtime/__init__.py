@@ -1,0 +1,1 @@
+"""Reading and running models; the batch-norm layer; training."""

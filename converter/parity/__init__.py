@@ -1,0 +1,1 @@
+"""Showing that two models compute the same thing, or where they part."""

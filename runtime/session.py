@@ -1,0 +1,188 @@
+"""A loaded model, whatever its format and engine, that runs any number of samples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime import ort
+from normfold.runtime.batching import Batch, Plan, fits, fixed_rows, plan
+from normfold.runtime.emulation import uses_half
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.files import StrPath
+from normfold.runtime.interface import (
+    Array,
+    Samples,
+    Tensors,
+    TensorSpec,
+    class_names,
+    input_specs,
+    output_specs,
+)
+from normfold.runtime.models import is_coreml, read_model
+
+DEVICES = ("auto", "cpu", "gpu", "ane", "cuda")
+
+Progress = Callable[[int, int], None]
+"""Called with the samples done and their total."""
+
+_BATCH_BYTES = 4 << 20  # Of input, in one run of a model whose batch size is free.
+_BATCH_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Session:
+    """`engine` says in words what runs the model; `emulated` is true where that only imitates
+    the engine that the file is meant for."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    engine: str
+    emulated: bool
+    classes: list[str] | list[int] | None
+    _execute: ort.Runner = field(repr=False)
+
+    def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
+        """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
+        if progress is None and type(inputs) is dict and self._takes(inputs):
+            return self._execute(inputs)
+        from normfold.runtime.samples.read import read_samples
+
+        runs = self._plan(read_samples(inputs, self.inputs))
+        results = []
+        for batch in runs:
+            results.append(self._run_batch(runs, batch))
+            if progress is not None:
+                progress(min(len(results) * max(runs.size, 1), runs.count), runs.count)
+        return {name: _join(name, [result[name] for result in results]) for name in results[0]}
+
+    def _takes(self, feeds: Samples) -> bool:
+        return len(feeds) == len(self.inputs) and all(
+            type(array := feeds.get(spec.name)) is np.ndarray
+            and array.dtype == spec.dtype
+            and fits(spec, array.shape)
+            for spec in self.inputs
+        )
+
+    def _plan(self, samples: Samples, size: int | None = None) -> Plan:
+        """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
+        row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
+        size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
+        runs, whole = plan(self.inputs, samples, size), plan(self.inputs, samples, None)
+        return runs if len(runs) == len(whole) or self._rows_are_independent(samples) else whole
+
+    def _rows_are_independent(self, samples: Samples) -> bool:
+        if any(fixed_rows(spec) or spec.shape == () for spec in self.outputs):
+            return False
+        try:
+            pair = self._execute(plan(self.inputs, samples, 2).batch(0).feeds)
+            second = self._execute(plan(self.inputs, samples, 1).batch(1).feeds)
+        except NormfoldError:
+            return False
+        return all(a.shape[:1] == (2,) and _same(a[1:], second[name]) for name, a in pair.items())
+
+    def _run_batch(self, runs: Plan, batch: Batch) -> dict[str, tuple[Array, bool]]:
+        """Each output without its padding, and whether it has a batch axis."""
+        outputs = self._execute(batch.feeds)
+        batched = {
+            name: bool(batch.size) and a.shape[:1] == (batch.size,) for name, a in outputs.items()
+        }
+        if batch.count < batch.size:
+            # Padding is harmless only if other padding gives the same answers.
+            feeds = dict(batch.feeds)
+            for name in (name for name, step in runs.steps.items() if step == batch.size):
+                feeds[name] = feeds[name].copy()
+                feeds[name][batch.count :] = 0
+            others = self._execute(feeds)
+            for name, array in outputs.items():
+                kept = slice(batch.count) if batched[name] else ...
+                if not _same(array[kept], others[name][kept]):
+                    raise NormfoldError(
+                        f"Output '{name}' depends on all {batch.size} samples of the model's fixed "
+                        f"batch, so give a multiple of {batch.size}, not {runs.count}."
+                    )
+                outputs[name] = array[kept]
+        return {name: (array, batched[name]) for name, array in outputs.items()}
+
+
+def _same(a: Array, b: Array) -> bool:
+    """Equal but for rounding, which may differ with the batch size."""
+    if a.shape != b.shape or a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    size = float(np.abs(a[np.isfinite(a)]).max(initial=0))
+    return np.allclose(a, b, rtol=0, atol=1e-3 * size, equal_nan=True)
+
+
+def _join(name: str, parts: Sequence[tuple[Array, bool]]) -> Array:
+    arrays = [array for array, _ in parts]
+    if len(arrays) == 1:
+        return arrays[0]
+    try:
+        return np.concatenate(arrays) if all(batched for _, batched in parts) else np.stack(arrays)
+    except ValueError:
+        raise NormfoldError(
+            f"Output '{name}' changes its shape from sample to sample; run one at a time."
+        ) from None
+
+
+def session_of(
+    model: ir.Model, execute: ort.Runner, engine: str, emulated: bool = False
+) -> Session:
+    return Session(
+        input_specs(model), output_specs(model), engine, emulated, class_names(model), execute
+    )
+
+
+def exact_session(model: ir.Model, *, rounding: bool) -> Session:
+    """The model as written; with `rounding`, float16 is emulated rather than run as float32."""
+    emulated = rounding and uses_half(model)
+    engine = "ONNX Runtime, optimisations off" + (", float16 emulated" if emulated else "")
+    return session_of(model, ort.exact_runner(model, rounding=rounding), engine, emulated)
+
+
+def check_device(device: str) -> None:
+    if device not in DEVICES:
+        raise NormfoldError(f"There is no device '{device}'; choose from {', '.join(DEVICES)}.")
+
+
+def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
+    from normfold.runtime.coreml import native
+
+    if device == "cuda":
+        raise NormfoldError("Core ML files do not run on CUDA. Convert to .onnx for that.")
+    if (obstacle := native.why_unavailable()) is None:
+        units = {"auto": "all compute units", "cpu": "CPU", "gpu": "CPU and GPU"}
+        engine = f"Core ML, {units.get(device, 'CPU and Neural Engine')}"
+        return session_of(model, native.load_native(path, model, device), engine)
+    if device not in ("auto", "cpu"):
+        raise NormfoldError(
+            f"Cannot run {path} on '{device}': {obstacle.rstrip('.')}. "
+            "Leave the device out to emulate it."
+        )
+    engine = "Core ML, emulated on the CPU"
+    return session_of(model, ort.exact_runner(model, rounding=True), engine, emulated=True)
+
+
+def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
+    """Load an ONNX or Core ML file. A device asked for by name is used or refused.
+
+    `threads` limits ONNX Runtime on the CPU; 0 means all cores.
+    """
+    check_device(device)
+    path = Path(path)
+    model = read_model(path)
+    if is_coreml(path):
+        return coreml_session(path, model, device)
+    if device not in ("auto", "cpu"):
+        from normfold.runtime.devices import onnx_session
+
+        session, engine = onnx_session(path, device)
+        return session_of(model, ort.session_runner(session), engine)
+    try:
+        session = ort.open_session(path, optimise=True, threads=threads)
+    except ort.NoKernelError:
+        engine = "ONNX, op by op (ONNX Runtime lacks a kernel for this file)"
+        return session_of(model, ort.exact_runner(model), engine)
+    return session_of(model, ort.session_runner(session), "ONNX Runtime, CPU")
