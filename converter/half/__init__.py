@@ -1,0 +1,1 @@
+"""Narrowing a model to float16 without letting it overflow, vanish or drift."""
