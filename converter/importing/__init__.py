@@ -1,0 +1,1 @@
+"""Sources that are not yet a graph: checkpoints and PyTorch models."""

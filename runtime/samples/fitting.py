@@ -1,0 +1,148 @@
+"""Making an array of samples fit a model input: its axes, its scaling and its dtype."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.interface import Array, TensorSpec, format_shape
+from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
+
+Sizes = Sequence[int | str | None]
+
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str) -> LazyRows:
+    """`what` names the array in messages."""
+    if rows.dtype.hasobject:
+        raise NormfoldError(
+            f"{what} holds Python objects, which could run code when loaded; save a plain array."
+        )
+    if spec.dtype.kind != "O" and not np.can_cast(rows.dtype, np.float64, "same_kind"):
+        raise NormfoldError(f"{what} holds {rows.dtype} values, but the model takes {spec}.")
+    if rows.shape[:1] == (0,) and not (spec.shape and spec.shape[0] == 0):
+        raise NormfoldError(f"{what} holds no samples.")
+    rows = _fit_axes(rows, spec, what)
+    pictures = len(rows.shape) >= 3
+    if pictures and (images.resize is not None or images.bgr):
+        raise NormfoldError(f"--resize and --bgr are for image files, and {what} is an array.")
+    if pictures and images.normalises:
+        rows = normalised(rows, spec, images, default_scale=1.0)
+    elif pictures and rows.dtype == np.uint8 and spec.dtype.kind == "f" and spec.image is None:
+        raise NormfoldError(
+            f"{what} holds bytes from 0 to 255, but the model takes {spec.dtype}. Say how it was "
+            "trained: --scale 1/255 for values from 0 to 1, or --scale 1 for the bytes as they are."
+        )
+    return typed(rows, spec, what)
+
+
+def _matches(shape: Sequence[int], wanted: Sizes) -> bool:
+    return len(shape) == len(wanted) and all(
+        size == want or not isinstance(want, int) for size, want in zip(shape, wanted, strict=True)
+    )
+
+
+def _fit_axes(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
+    if spec.shape is None:
+        return rows
+    shape, wanted = rows.shape, spec.shape
+    same_rank = len(shape) == len(wanted) and _matches(shape[1:], wanted[1:])
+    if same_rank or (shape and _matches(shape[1:], wanted)):
+        return rows
+    if wanted and _matches(shape, wanted[1:]):
+        return as_one_row(rows)
+    if len(wanted) == 4:  # Grey images often come without their channel axis.
+        grey = as_one_row(rows) if len(shape) == 2 else rows
+        for row_shape in ((1, *grey.shape[1:]), (*grey.shape[1:], 1)):
+            if _matches(row_shape, wanted[1:]) and wanted[1:][row_shape.index(1)] == 1:
+                return with_row_shape(grey, row_shape)
+    raise NormfoldError(
+        f"{what} has shape {format_shape(shape)}, but the model takes {spec}."
+        + _channel_order_advice(shape, wanted)
+    )
+
+
+def _channel_order_advice(shape: tuple[int, ...], wanted: Sizes) -> str:
+    for sample in (wanted[1:], wanted):
+        if not 2 <= len(sample) <= len(shape) <= len(sample) + 1:
+            continue
+        found, axis = shape[-len(sample) :], len(shape) - len(sample)
+        if _matches((found[-1], *found[:-1]), sample):
+            return (
+                " The array is channels-last and the model channels-first: "
+                f"save numpy.moveaxis(array, -1, {axis})."
+            )
+        if _matches((*found[1:], found[0]), sample):
+            return (
+                " The array is channels-first and the model channels-last: "
+                f"save numpy.moveaxis(array, {axis}, -1)."
+            )
+    return ""
+
+
+def channel_axis(spec: TensorSpec) -> int:
+    """Where an image input has its channels, counted from the end: -3 or -1."""
+    if spec.image is not None or spec.shape is None or len(spec.shape) < 3:
+        return -3
+    return -1 if spec.shape[-3] not in CHANNEL_COUNTS and spec.shape[-1] in CHANNEL_COUNTS else -3
+
+
+def normalised(
+    rows: LazyRows, spec: TensorSpec, images: ImageOptions, default_scale: float
+) -> LazyRows:
+    """(rows * scale - mean) / std"""
+    if spec.image is not None:
+        raise NormfoldError(
+            f"Input '{spec.name}' takes pixels and scales them inside the model; "
+            "leave out --scale, --mean and --std."
+        )
+    axis = channel_axis(spec)
+    channels = 1 if len(rows.shape) == 3 and len(spec.shape or ()) != 3 else rows.shape[axis]
+
+    def by_channel(flag: str, values: Sequence[float]) -> Array:
+        if len(values) not in (1, channels):
+            raise NormfoldError(
+                f"{flag} has {len(values)} values, but the model takes {spec}; "
+                "give one value, or one for each channel."
+            )
+        return np.reshape(values, (-1, *[1] * (-axis - 1)))
+
+    scale = default_scale if images.scale is None else images.scale
+    mean, std = by_channel("--mean", images.mean or [0.0]), by_channel("--std", images.std or [1.0])
+    factor, offset = scale / std, -mean / std
+
+    def fetch(picked: Indices) -> Array:
+        result: Array = rows.fetch(picked) * factor
+        result += offset
+        return result
+
+    return replace(rows, dtype=np.dtype(np.float64), fetch=fetch)
+
+
+def typed(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
+    """The rows in the input's dtype. One that the dtype cannot hold is refused when it is read."""
+
+    def refuse(picked: Indices, faulty: Array, fault: str) -> None:
+        if faulty.any():
+            row = int(picked[faulty.reshape(len(picked), -1).any(axis=1).argmax()])
+            sample = f"'{rows.names[row]}'" if rows.names else f"Sample {row}"
+            raise NormfoldError(f"{sample} of {what} holds {fault}.")
+
+    def cast(picked: Indices) -> Array:
+        stored = rows.fetch(picked)
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = stored.astype(spec.dtype, copy=False)
+        if spec.dtype.kind in "biu":
+            if result is not stored:
+                refuse(picked, result != stored, f"values that {spec.dtype} cannot represent")
+        elif spec.dtype.kind != "O" and not np.isfinite(result).all():
+            refuse(picked, np.isnan(stored), "NaN")
+            refuse(picked, stored == np.inf, "infinity")  # Its negative is a usual mask value.
+            refuse(picked, np.isinf(result) & ~np.isinf(stored), f"values beyond {spec.dtype}")
+        return result
+
+    fetch: Callable[[Indices], Array] = cast
+    return replace(rows, dtype=spec.dtype, fetch=fetch)

@@ -1,0 +1,167 @@
+"""Image files as rows for a model input. Each is decoded when its row is read."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.file_kinds import check_file, parsing
+from normfold.runtime.interface import Array, TensorSpec
+from normfold.runtime.limits import MAX_PIXELS, check_limit
+from normfold.runtime.samples.fitting import channel_axis, normalised, typed
+from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.rows import Indices, LazyRows, with_row_shape
+
+# Named, because some of Pillow's other decoders start a program (EPS starts Ghostscript).
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
+
+
+@dataclass(frozen=True)
+class _Target:
+    channels: int
+    height: int
+    width: int
+
+
+def image_rows(
+    root: Path, names: Sequence[str], spec: TensorSpec, options: ImageOptions, what: str
+) -> LazyRows:
+    """The images at `root / name`, as samples for `spec`."""
+    axis = channel_axis(spec)
+    channels, height, width, planar = _wanted(spec, axis, what)
+    target = _Target(channels, *_size(root, names, options.resize, height, width))
+    swap = spec.image.layout == "BGR" if spec.image else options.bgr
+    order = [2, 1, 0, 3][:channels] if swap and channels >= 3 else slice(None)
+    sides = (target.height, target.width)
+    row_shape = (*sides, channels) if axis == -1 else (channels, *sides)
+
+    def fetch(picked: Indices) -> Array:
+        result = np.empty((len(picked), *row_shape), np.float32)
+        for slot, row in enumerate(picked):
+            pixels = _decode(root / names[row], target, options.resize)[..., order]
+            result[slot] = np.moveaxis(pixels, -1, axis)
+        return np.rint(result) if spec.dtype.kind in "iu" else result
+
+    rows = LazyRows((len(names), *row_shape), np.dtype(np.float32), fetch, names)
+    takes_pixels = spec.image is not None or spec.dtype.kind in "iu"
+    if options.scale is None and not takes_pixels and max(options.mean or [0]) > 1:
+        raise NormfoldError(
+            "--mean is above 1, but pixels are first scaled to between 0 and 1; "
+            "add --scale 1 if --mean and --std count from 0 to 255."
+        )
+    if options.normalises or not takes_pixels:
+        rows = normalised(rows, spec, options, default_scale=1.0 if takes_pixels else 1 / 255)
+    return typed(with_row_shape(rows, sides) if planar else rows, spec, what)
+
+
+def _wanted(spec: TensorSpec, axis: int, what: str) -> tuple[int, int | None, int | None, bool]:
+    """Channels, height and width (None if free), and whether the channel axis is left out."""
+    sizes = [size if isinstance(size, int) else None for size in spec.shape or [None] * 4]
+    if len(sizes) >= 3 and all(size == 1 for size in sizes[1:-3]):
+        channels, (height, width) = sizes[axis], sizes[-3:-1] if axis == -1 else sizes[-2:]
+        batched = len(sizes) == 3 and axis == -3 and channels in (None, 1)
+        if batched and spec.image is None:
+            return 1, height, width, True
+        if channels is None or channels in _MODES:
+            return channels or 3, height, width, False
+    raise NormfoldError(
+        f"{what} holds images, but the model takes {spec}, which is not an image of 1, 3 or 4 "
+        "channels; give it arrays in a .npz file."
+    )
+
+
+def _size(
+    root: Path,
+    names: Sequence[str],
+    resize: int | tuple[int, int] | None,
+    height: int | None,
+    width: int | None,
+) -> tuple[int, int]:
+    """The one height and width that all the images end with."""
+    if resize is not None:
+        sides = (resize, resize) if isinstance(resize, int) else resize
+        return height or sides[0], width or sides[1]
+    if height and width:
+        return height, width
+    first_of_size: dict[tuple[int, int], str] = {}
+    for name in names:
+        with _opened(root / name) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            h, w = image.size if turned else image.size[::-1]
+        zoom = (
+            height / h if height else width / w if width else 1
+        )  # One fixed side keeps the shape.
+        first_of_size.setdefault((max(round(h * zoom), 1), max(round(w * zoom), 1)), name)
+        if len(first_of_size) > 1:
+            found = " and ".join(f"'{n}' is {s[0]}x{s[1]}" for s, n in first_of_size.items())
+            raise NormfoldError(
+                f"The images in '{root}' differ in size ({found}); choose one with --resize H,W."
+            )
+    return next(iter(first_of_size))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    check_file(path)
+    with parsing(path, "an image", "image"), warnings.catch_warnings(action="ignore"):
+        try:
+            image = Image.open(path, formats=_FORMATS)
+        except Image.DecompressionBombError as error:
+            raise NormfoldError(
+                f"'{path}' is beyond the limit of {MAX_PIXELS:,} pixels."
+            ) from error
+        with image:
+            check_limit(f"'{path}'", image.width * image.height, "pixels", MAX_PIXELS)
+            yield image
+
+
+def _decode(path: Path, target: _Target, resize: int | tuple[int, int] | None) -> Array:
+    """Pixels from 0 to 255, upright and channels last."""
+    with _opened(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F" or image.mode.startswith("I"):
+            plain = _deep_grey(image, path)
+        else:  # Like the loaders that networks are trained with, this drops alpha.
+            plain = image.convert(_MODES[target.channels])
+    pixels = np.atleast_3d(np.asarray(_framed(plain, target, resize, path)))
+    if pixels.shape[-1] < target.channels:
+        pixels = pixels.repeat(target.channels, axis=-1)
+        pixels[..., 3:] = 255
+    return pixels
+
+
+def _deep_grey(image: Image.Image, path: Path) -> Image.Image:
+    """Sixteen bits as fractions of eight; Pillow's own conversion would clip them at 255."""
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise NormfoldError(
+            f"'{path}' has 32-bit pixels, whose range is unknown; save its values as a .npy array."
+        )
+    return Image.fromarray(values.astype(np.float32) / np.float32(257))
+
+
+def _framed(
+    image: Image.Image, target: _Target, resize: int | tuple[int, int] | None, path: Path
+) -> Image.Image:
+    """Resize, then crop about the centre, rounding as torchvision does."""
+    if isinstance(resize, int):
+        shorter = min(image.size)
+        height, width = image.height * resize // shorter, image.width * resize // shorter
+    else:
+        height, width = resize or (target.height, target.width)
+    if height < target.height or width < target.width:
+        raise NormfoldError(
+            f"--resize makes '{path}' {height}x{width}, "
+            f"but the model takes {target.height}x{target.width}."
+        )
+    check_limit(f"'{path}', once resized,", height * width, "pixels", MAX_PIXELS)
+    top, left = round((height - target.height) / 2), round((width - target.width) / 2)
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return resized.crop((left, top, left + target.width, top + target.height))

@@ -1,0 +1,39 @@
+"""How images become the numbers that a model takes."""
+
+import math
+from dataclasses import dataclass
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.limits import MAX_PIXELS, check_limit
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """value = (pixel * scale - mean) / std, after resizing; `mean` and `std` go by channel.
+
+    `resize` is a height and width, or one number for the shorter side; what then exceeds the
+    model's size is cropped about the centre. Without it, images are stretched to the model's size.
+    `scale` defaults to 1/255 for image files, and arrays are left as they are unless told.
+    """
+
+    resize: int | tuple[int, int] | None = None
+    scale: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resize is not None:
+            sides = (self.resize,) * 2 if isinstance(self.resize, int) else self.resize
+            if len(sides) != 2 or min(sides) < 1:
+                raise NormfoldError("--resize takes one or two positive sizes: 256, or 224,224.")
+            check_limit("The size given to --resize", math.prod(sides), "pixels", MAX_PIXELS)
+        factors = (*(self.std or ()), 1.0 if self.scale is None else self.scale)
+        if 0 in factors or not all(map(math.isfinite, (*factors, *(self.mean or ())))):
+            raise NormfoldError(
+                "--scale, --mean and --std must be finite, and only --mean may be 0."
+            )
+
+    @property
+    def normalises(self) -> bool:
+        return (self.scale, self.mean, self.std) != (None, None, None)

@@ -1,0 +1,155 @@
+"""Samples and labels from whatever `--inputs` names: arrays, images, or a folder of either."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.file_kinds import check_file, file_kind
+from normfold.runtime.interface import Array, Rows, TensorSpec, format_shape
+from normfold.runtime.samples.array_files import UNNAMED, open_arrays
+from normfold.runtime.samples.fitting import fit_array
+from normfold.runtime.samples.folders import folder_labels, is_image, sample_files
+from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.rows import LazyRows, in_memory, joined
+
+SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Array
+
+
+def read_samples(
+    source: SampleSource, specs: Sequence[TensorSpec], images: ImageOptions | None = None
+) -> dict[str, Rows]:
+    """Rows for each of `specs`, in its dtype, that stay on disk until they are indexed.
+
+    Each has its input's rank, or one more where samples are stacked for an input with no batch
+    axis. There may be any number of rows, whatever the model's batch size.
+    """
+    images = images or ImageOptions()
+    if not isinstance(source, str | os.PathLike):
+        return {**_fit_all(_given(source), specs, images, None)}
+    path = Path(source)
+    root, names = _files(path)
+    if _holds_images(root / names[0]):
+        from normfold.runtime.samples.images import image_rows  # Only images need Pillow.
+
+        if len(specs) != 1:
+            raise NormfoldError(
+                f"'{path}' holds images, but the model takes {len(specs)} inputs "
+                f"({_listed([spec.name for spec in specs])}); give it a .npz with one array each."
+            )
+        return {specs[0].name: image_rows(root, names, specs[0], images, f"'{path}'")}
+    parts = [_fit_all(open_arrays(root / name), specs, images, root / name) for name in names]
+    if not path.is_dir():
+        return {**parts[0]}
+    return {s.name: _join([part[s.name] for part in parts], names, path) for s in specs}
+
+
+def read_labels(
+    source: SampleSource,
+    key: str | None,
+    classes: Sequence[str] | Sequence[int] | None = None,
+) -> tuple[Rows, list[str] | None]:
+    """The array named `key`, as it is stored, or the classes that a folder's sub-folders give.
+
+    The names of the classes come with the latter. `classes` are the model's own, if it has any.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return _labels(_given(source), key, None), None
+    path = Path(source)
+    root, names = _files(path)
+    if not path.is_dir():
+        if _holds_images(path):
+            raise NormfoldError(
+                f"'{path}' is one image, with no label; give a folder with a sub-folder per class."
+            )
+        return _labels(open_arrays(path), key, path), None
+    if not _holds_images(root / names[0]) and key in open_arrays(root / names[0]):
+        parts = [_labels(open_arrays(root / name), key, root / name) for name in names]
+        return _join(parts, names, path), None
+    return folder_labels(path, names, classes)
+
+
+def row_names(samples: Mapping[str, Rows]) -> Sequence[str] | None:
+    """The file that each sample came from, for an image or a folder; otherwise None."""
+    names = (rows.names for rows in samples.values() if isinstance(rows, LazyRows))
+    return next(names, None)
+
+
+def _files(path: Path) -> tuple[Path, list[str]]:
+    return (path, sample_files(path)) if path.is_dir() else (path.parent, [path.name])
+
+
+def _holds_images(file: Path) -> bool:
+    check_file(file)
+    if is_image(file.name):
+        return True
+    return file.suffix.lower() not in (".npy", ".npz") and file_kind(file) == "image"
+
+
+def _given(source: Mapping[str, Any] | Array) -> dict[str, LazyRows]:
+    def lazy(rows: Any) -> LazyRows:
+        return rows if isinstance(rows, LazyRows) else in_memory(np.asarray(rows))
+
+    named = source if isinstance(source, Mapping) else {UNNAMED: source}
+    return {name: lazy(rows) for name, rows in named.items()}
+
+
+def _fit_all(
+    arrays: Mapping[str, LazyRows],
+    specs: Sequence[TensorSpec],
+    images: ImageOptions,
+    path: Path | None,
+) -> dict[str, LazyRows]:
+    if list(arrays) == [UNNAMED] and len(specs) > 1:
+        raise NormfoldError(
+            f"{_described(UNNAMED, path)} is one array, but the model takes {len(specs)} "
+            f"({_listed([spec.name for spec in specs])}); give it a .npz with one array each."
+        )
+    fitted = {}
+    for place, spec in enumerate(specs):
+        keys = (spec.name, spec.alias, f"arr_{place}")  # The last is numpy.savez's own naming.
+        if (key := next((key for key in keys if key in arrays), None)) is None:
+            raise _missing(spec.name, arrays, path)
+        fitted[spec.name] = fit_array(arrays[key], spec, images, _described(key, path))
+    return fitted
+
+
+def _labels(arrays: Mapping[str, LazyRows], key: str | None, path: Path | None) -> LazyRows:
+    if key is None or key not in arrays:
+        raise _missing(key or "labels", arrays, path)
+    rows = arrays[key]
+    if not np.can_cast(rows.dtype, np.float64, "same_kind"):
+        raise NormfoldError(
+            f"{_described(key, path)} holds {rows.dtype} values, but labels must be numbers."
+        )
+    return rows if rows.shape else LazyRows((1,), rows.dtype, rows.fetch)
+
+
+def _join(parts: Sequence[LazyRows], names: Sequence[str], folder: Path) -> LazyRows:
+    for part, name in zip(parts, names, strict=True):
+        if part.shape[1:] != parts[0].shape[1:]:
+            raise NormfoldError(
+                f"The arrays in '{folder}' differ in shape: '{names[0]}' has "
+                f"{format_shape(parts[0].shape)} and '{name}' has {format_shape(part.shape)}."
+            )
+    return joined(parts, names)
+
+
+def _described(key: str, path: Path | None) -> str:
+    if path is None:
+        return "The array given" if key == UNNAMED else f"'{key}'"
+    return f"'{path}'" if key == UNNAMED else f"'{key}' in '{path}'"
+
+
+def _missing(name: str, arrays: Mapping[str, LazyRows], path: Path | None) -> NormfoldError:
+    holder = "The samples have" if path is None else f"'{path}' has"
+    present = f"only {_listed(list(arrays))}" if arrays else "nor any other"
+    return NormfoldError(f"{holder} no array named '{name}', {present}.")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(f"'{name}'" for name in names[:8]) + more
