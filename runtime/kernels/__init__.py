@@ -1,0 +1,1 @@
+"""Batch-norm kernels for each device, behind one protocol."""

@@ -1,0 +1,1 @@
+"""The batch-norm layer, its weights and its optimisers."""
