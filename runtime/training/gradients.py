@@ -1,0 +1,141 @@
+"""The table of gradient rules, and the walk that applies it from a model's output to its weights."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import label
+from normfold.runtime.training.rules import (
+    elementwise,
+    layout,
+    matrices,
+    reductions,
+    resize,
+    windows,
+)
+from normfold.runtime.training.tape import Rule, Tape, no_rule, operands
+
+GRADIENTS: dict[str, Rule] = {
+    **{op: elementwise.by_slope(slope) for op, slope in elementwise.SLOPES.items()},
+    **{op: reductions.by_slope(slope) for op, slope in reductions.SLOPES.items()},
+    **dict.fromkeys(("Cast", "Identity"), elementwise.identity),
+    **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), elementwise.flat),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), layout.reshape),
+    "Add": elementwise.add,
+    "AveragePool": windows.average_pool,
+    "Concat": layout.concat,
+    "Conv": windows.conv,
+    "ConvTranspose": windows.conv_transpose,
+    "CumSum": reductions.cumulative_sum,
+    "DepthToSpace": layout.depth_to_space,
+    "Div": elementwise.divide,
+    "Expand": layout.expand,
+    "Gather": layout.gather,
+    "GatherElements": layout.gather_elements,
+    "GatherND": layout.gather_nd,
+    "Gemm": matrices.gemm,
+    "GroupNormalization": reductions.group_normalization,
+    "InstanceNormalization": reductions.group_normalization,
+    "LayerNormalization": reductions.layer_normalization,
+    "LogSoftmax": reductions.log_softmax,
+    "LpNormalization": reductions.lp_normalization,
+    "MatMul": matrices.matmul,
+    "Max": elementwise.extreme,
+    "MaxPool": windows.max_pool,
+    "Mean": elementwise.mean,
+    "Min": elementwise.extreme,
+    "Mul": elementwise.multiply,
+    "PRelu": elementwise.prelu,
+    "Pad": layout.pad,
+    "Pow": elementwise.power,
+    "Resize": resize.resize,
+    "ScatterElements": layout.scatter,
+    "ScatterND": layout.scatter,
+    "Slice": layout.slice_,
+    "Softmax": reductions.softmax,
+    "SpaceToDepth": layout.space_to_depth,
+    "Split": layout.split,
+    "Sub": elementwise.subtract,
+    "Sum": elementwise.add,
+    "Tile": layout.tile,
+    "Transpose": layout.transpose,
+    "Where": elementwise.where,
+}
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the outer values that its subgraphs capture."""
+    found = operands(node)
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH:
+            body = attr.as_graph()
+            used = [*(value for inner in body for value in reads(inner)), *body.outputs]
+            found += [value for value in used if value.graph is not body]
+    return found
+
+
+def needed(nodes: Sequence[ir.Node], results: Iterable[ir.Value]) -> list[ir.Node]:
+    """The nodes that the results depend on, in their order."""
+    wanted, kept = set(results), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(reads(node))
+            kept.append(node)
+    return kept[::-1]
+
+
+def differentiate(
+    nodes: Sequence[ir.Node],
+    weights: Collection[ir.Value],
+    output: ir.Value,
+    dy: ir.Value,
+    own_rules: Mapping[ir.Node, Rule] | None = None,
+) -> Tape:
+    """A tape that takes `dy`, the gradient of `output`, to the gradients of the weights.
+
+    Only values that depend on a weight get a gradient, so nothing runs below the first one.
+    """
+    active = set(weights)
+    for node in nodes:
+        if not active.isdisjoint(reads(node)):
+            active.update(y for y in node.outputs if y.dtype is None or y.dtype.is_floating_point())
+    rules = {node: GRADIENTS.get(node.op_type) if node.domain == "" else None for node in nodes}
+    rules |= own_rules or {}
+
+    path, reached = [], {output} & active
+    for node in reversed(nodes):
+        if not reached.isdisjoint(node.outputs):
+            reached |= active.intersection(reads(node))
+            path.append(node)
+    _refuse([node for node in reversed(path) if rules[node] is None])
+
+    tape = Tape(active)
+    tape.accumulate(output, dy)
+    for node in path:
+        if (rule := rules[node]) is not None and any(y in tape.gradients for y in node.outputs):
+            _apply(tape, node, rule)
+    return tape
+
+
+def _apply(tape: Tape, node: ir.Node, rule: Rule) -> None:
+    if node.op_type != "Split" and any(y in tape.gradients for y in node.outputs[1:]):
+        raise no_rule(node, "only its first output has a gradient rule")
+    gradients = rule(tape, node, tape.gradient(node.outputs[0]))
+    for slot, x in enumerate(node.inputs):
+        if x is None or not tape.wants(x):
+            continue
+        if slot >= len(gradients):
+            raise no_rule(node, f"its input '{x.name}' has no gradient rule")
+        if (gradient := gradients[slot]) is not None:
+            tape.accumulate(x, gradient)
+
+
+def _refuse(nodes: Sequence[ir.Node]) -> None:
+    first = {node.op_type: node for node in reversed(nodes)}
+    if first:
+        listed = ", ".join(f"{op} (node '{label(node)}')" for op, node in sorted(first.items()))
+        raise NormfoldError(
+            f"Cannot train this model: there is no gradient rule for {listed}. "
+            "`normfold adapt` needs no gradients."
+        )

@@ -1,0 +1,42 @@
+"""Gradients of matrix products."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.training.tape import Grads, Tape, attribute, operands, shape
+
+
+def gemm(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
+    """y = α·A′B′ + β·C, where A′ is A or its transpose:  dA′ = α·dy·B′ᵀ,  dB′ = α·A′ᵀ·dy"""
+    a, b, *bias = operands(node)
+    alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    flip_a, flip_b = attribute(node, "transA", 0), attribute(node, "transB", 0)
+
+    def product(left: ir.Value, flip_left: int, right: ir.Value, flip_right: int) -> ir.Value:
+        return t.op("Gemm", left, right, alpha=alpha, transA=flip_left, transB=flip_right)
+
+    da = product(b, flip_b, dy, 1) if flip_a else product(dy, 0, b, 1 - flip_b)
+    db = product(dy, 1, a, flip_a) if flip_b else product(a, 1 - flip_a, dy, 0)
+    sizes = shape(node.outputs[0])
+    return da, db, *(t.product(t.unbroadcast(dy, sizes, shape(c)), beta) for c in bias)
+
+
+def matmul(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
+    """dA = dy·Bᵀ and dB = Aᵀ·dy, summed over the axes along which each was broadcast."""
+    a, b = operands(node)
+    left = shape(a) if len(shape(a)) > 1 else (1, *shape(a))
+    right = shape(b) if len(shape(b)) > 1 else (*shape(b), 1)
+    if len(right) == 2:  # A stack of matrices times one matrix is one taller product.
+        left = (math.prod(left[:-1]), left[-1])
+    stack = np.broadcast_shapes(left[:-2], right[:-2])
+    dy = t.reshape(dy, [*stack, left[-2], right[-1]])
+
+    def flipped(value: ir.Value, sizes: tuple[int, ...]) -> ir.Value:
+        rank = len(sizes)
+        return t.transpose(t.reshape(value, sizes), [*range(rank - 2), rank - 1, rank - 2])
+
+    da = t.unbroadcast(t.op("MatMul", dy, flipped(b, right)), [*stack, *left[-2:]], left)
+    db = t.unbroadcast(t.op("MatMul", flipped(a, left), dy), [*stack, *right[-2:]], right)
+    return t.reshape(da, shape(a)), t.reshape(db, shape(b))

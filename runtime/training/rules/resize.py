@@ -1,0 +1,62 @@
+"""The gradient of Resize.
+
+In every mode Resize applies one matrix along each axis. Rather than restate its many coordinate
+conventions, the rule reads each matrix off ONNX Runtime, by resizing an identity matrix.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.graphs import IR_VERSION, OPSET
+from normfold.runtime.interface import Array
+from normfold.runtime.ort import exact_runner
+from normfold.runtime.training.tape import Grads, Tape, attribute, no_rule, setting, shape
+
+MAX_SIZE = 8192
+"""The longest axis whose matrix is built."""
+
+
+def resize(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
+    sizes, have = shape(node.inputs[0]), shape(node.outputs[0])
+    rank = len(sizes)
+    axes = [axis % rank for axis in attribute(node, "axes", range(rank))]
+    scales, region = setting(node, 2), [0.0] * len(axes) + [1.0] * len(axes)
+    if attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
+        region = setting(node, 1) or region
+    if attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch" and scales is None:
+        raise no_rule(node, "its keep_aspect_ratio_policy is not 'stretch'")
+
+    for index, axis in enumerate(axes):
+        scale = None if scales is None else scales[index]
+        crop = region[index :: len(axes)]
+        if have[axis] == sizes[axis] and scale in (None, 1) and crop == [0, 1]:
+            continue
+        if sizes[axis] > MAX_SIZE:
+            raise no_rule(node, f"it resizes an axis longer than {MAX_SIZE}")
+        order = [*range(axis), *range(axis + 1, rank), axis]
+        matrix = _matrix(node, sizes[axis], have[axis], scale, crop)
+        dy = t.transpose(t.op("MatMul", t.transpose(dy, order), matrix.T), np.argsort(order))
+    return (dy,)
+
+
+def _matrix(node: ir.Node, old: int, new: int, scale: float | None, crop: list[float]) -> Array:
+    """Row i is the resized i-th unit vector."""
+    t = Tape(set())
+    skipped = ("axes", "extrapolation_value", "keep_aspect_ratio_policy")
+    attributes: dict[str, Any] = {
+        name: attr.value for name, attr in node.attributes.items() if name not in skipped
+    }
+    x = ir.val("x", ir.DataType.FLOAT, [old, 1, 1, old])
+    region = np.array([0, 0, 0, crop[0], 1, 1, 1, crop[1]], np.float32)
+    scales = None if scale is None else np.array([1, 1, 1, scale], np.float32)
+    y = t.op("Resize", x, region, scales, [old, 1, 1, new] if scale is None else None, **attributes)
+    y.dtype = ir.DataType.FLOAT
+    constants = [value for value in t.nodes[0].inputs[1:] if value is not None]
+    graph = ir.Graph(
+        [x], [y], nodes=t.nodes, initializers=constants, opset_imports={"": OPSET}, name="probe"
+    )
+    run = exact_runner(ir.Model(graph, ir_version=IR_VERSION))
+    (rows,) = run({"x": np.eye(old, dtype=np.float32)[:, None, None]}).values()
+    return rows.reshape(old, new)

@@ -1,0 +1,138 @@
+"""What gradient rules write on: new nodes, and the gradient found so far for each value."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import constant, label
+from normfold.runtime.interface import Array
+
+Operand = ir.Value | float | Array | Sequence[int] | None
+"""A number stands for a float32 constant, a sequence for an int64 one."""
+
+Grads = tuple[ir.Value | None, ...]
+"""One for each leading input; None where it is zero or not wanted."""
+
+Rule = Callable[["Tape", ir.Node, ir.Value], Grads]
+
+
+class Tape:
+    def __init__(self, active: set[ir.Value]) -> None:
+        self.nodes: list[ir.Node] = []
+        self.gradients: dict[ir.Value, ir.Value] = {}
+        self._active = active
+        self._serial = count()
+
+    def wants(self, value: ir.Value | None) -> bool:
+        """Whether a trainable weight lies below a value."""
+        return value in self._active
+
+    def value(self, like: ir.Value | None = None) -> ir.Value:
+        name = f"normfold.tape.{next(self._serial)}"
+        if like is None:
+            return ir.Value(name=name)
+        return ir.Value(name=name, type=like.type, shape=like.shape)
+
+    def constant(self, data: ArrayLike, dtype: type[np.generic] | None = None) -> ir.Value:
+        value = self.value()
+        value.const_value = ir.tensor(np.asarray(data, dtype, order="C"))
+        return value
+
+    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
+        inputs = [self._operand(operand) for operand in operands]
+        node = ir.node(op_type, inputs, attributes, outputs=[self.value()])
+        self.nodes.append(node)
+        return node.outputs[0]
+
+    def _operand(self, operand: Operand) -> ir.Value | None:
+        if operand is None or isinstance(operand, ir.Value):
+            return operand
+        if isinstance(operand, np.ndarray):
+            return self.constant(operand)
+        return self.constant(operand, np.int64 if isinstance(operand, Sequence) else np.float32)
+
+    def product(self, first: ir.Value, *factors: Operand) -> ir.Value:
+        for factor in factors:
+            if not (isinstance(factor, float) and factor == 1):
+                first = self.op("Mul", first, factor)
+        return first
+
+    def mask(self, comparison: str, a: Operand, b: Operand) -> ir.Value:
+        """1 where the comparison holds, else 0."""
+        return self.op("Cast", self.op(comparison, a, b), to=ir.DataType.FLOAT)
+
+    def zeros(self, sizes: Sequence[int]) -> ir.Value:
+        return self.op("ConstantOfShape", sizes)
+
+    def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
+        return self.op("Reshape", value, sizes, allowzero=1)
+
+    def transpose(self, value: ir.Value, order: Iterable[int]) -> ir.Value:
+        return self.op("Transpose", value, perm=[int(axis) for axis in order])
+
+    def sum(self, value: ir.Value, axes: Iterable[int]) -> ir.Value:
+        """The axes stay, with size 1."""
+        axes = list(axes)
+        return self.op("ReduceSum", value, axes) if axes else value
+
+    def unbroadcast(self, value: ir.Value, have: Sequence[int], want: Sequence[int]) -> ir.Value:
+        """Sum a gradient over the axes along which an operand of shape `want` was broadcast."""
+        if tuple(have) == tuple(want):
+            return value
+        padded = [1] * (len(have) - len(want)) + list(want)
+        axes = [axis for axis, size in enumerate(have) if size != padded[axis]]
+        return self.reshape(self.sum(value, axes), want)
+
+    def gradient(self, value: ir.Value) -> ir.Value:
+        return self.gradients[value] if value in self.gradients else self.zeros(shape(value))
+
+    def accumulate(self, value: ir.Value, gradient: ir.Value) -> None:
+        gradient.type, gradient.shape = value.type, value.shape
+        if value in self.gradients:
+            gradient = self.op("Add", self.gradients[value], gradient)
+            gradient.type, gradient.shape = value.type, value.shape
+        self.gradients[value] = gradient
+
+
+def shape(value: ir.Value | None) -> tuple[int, ...]:
+    assert value is not None
+    if value.shape is None or not value.shape.is_static():
+        raise NormfoldError(
+            f"Cannot tune this model: '{value.name}' is not a tensor of a fixed size, "
+            "even for samples of one size."
+        )
+    return value.shape.numpy()
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def optional(node: ir.Node, slot: int) -> ir.Value | None:
+    return node.inputs[slot] if slot < len(node.inputs) else None
+
+
+def setting(node: ir.Node, slot: int) -> list[Any] | None:
+    """An input that configures an op, such as its axes; None where it is absent or empty."""
+    if (value := optional(node, slot)) is None:
+        return None
+    if (array := constant(value)) is None:
+        raise no_rule(node, f"its input '{value.name}' is computed while the model runs")
+    return array.ravel().tolist() or None
+
+
+def attribute(node: ir.Node, name: str, default: Any) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def no_rule(node: ir.Node, reason: str) -> NormfoldError:
+    return NormfoldError(
+        f"Cannot train through {node.op_type} '{label(node)}': {reason}. "
+        "`normfold adapt` needs no gradients."
+    )
