@@ -1,0 +1,1 @@
+"""Folding: one algebra of per-channel scale and shift."""

@@ -1,0 +1,1 @@
+"""The steps that bring a graph to canonical form."""
