@@ -23,6 +23,11 @@ _OPTIONS = (
         help="That norm's epsilon.  [default: the file's, else its framework's]",
     ),
     click.option(
+        "--axis",
+        type=int,
+        help="The axis of --shape that holds its channels.  [default: 1 if it fits, else the last]",
+    ),
+    click.option(
         "--weights",
         type=click.Path(path_type=Path),
         help="A checkpoint whose weights replace those in the model.",

@@ -12,6 +12,9 @@ MAX_ELEMENTS = 2**32
 MAX_INPUT_ELEMENTS = 2**29
 """Numbers in one model input, which a check has to fill, or in one sample."""
 
+MAX_CHANNELS = 2**24
+"""Channels of one norm in a checkpoint."""
+
 MAX_RANK = 32
 """Axes of one tensor."""
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:  # The command line builds these options without loading NumPy
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """`layer` picks one norm of a checkpoint, and `neuron` and `epsilon` complete it.
+    """`layer` picks one norm of a checkpoint, and `neuron`, `epsilon` and `axis` complete it.
 
     `neuron` is a `Neuron`, or text such as "relu" or "relun:a=0,b=6". `weights` is a checkpoint to
     put into the source's graph. `trust` allows loading a .pt2, which can run code.
@@ -20,6 +20,7 @@ class ImportOptions:
     layer: str | None = None
     neuron: "str | Neuron | None" = None
     epsilon: float | None = None
+    axis: int | None = None
     weights: str | os.PathLike[str] | None = None
     trust: bool = False
     example_inputs: Any = None
