@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.half.operands import half_inputs, half_outputs, is_float, subgraphs
+from normfold.converter.edits import alias, subgraphs
+from normfold.converter.half.operands import half_inputs, half_outputs, is_float
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SUFFIXES = {HALF: "half", SINGLE: "float"}
@@ -16,31 +17,21 @@ _TYPE_ATTRIBUTES = {"Cast": "to", "DequantizeLinear": "output_dtype"}
 def drop_float_casts(model: ir.Model) -> None:
     """Remove the casts from float32 to float32 that widening a mixed model leaves."""
     for node in list(model.graph.all_nodes()):
-        if node.op_type != "Cast" or not is_float(x := node.inputs[0]):
-            continue
-        y, graph = node.outputs[0], node.graph
-        assert x is not None and graph is not None
-        if not is_float(y):
-            continue
-        if y.is_graph_output():
-            if x.producer() is None or x.graph is not graph or x.is_graph_output():
-                continue
-            x.name = y.name
-            x.metadata_props.update(y.metadata_props)
-        y.replace_all_uses_with(x, replace_graph_outputs=True)
-        graph.remove(node, safe=True)
+        if node.op_type == "Cast" and is_float(x := node.inputs[0]) and is_float(node.outputs[0]):
+            assert x is not None
+            alias(node.outputs[0], x)
 
 
 def cast_to_half(
-    model: ir.Model, wide: Collection[ir.Node], interface: Mapping[ir.Value, ir.DataType]
+    model: ir.Model, wide: Collection[ir.Node], interface: Mapping[str | None, ir.DataType]
 ) -> None:
     """Make every node float16 but those in `wide`.
 
-    `interface` holds the type that each float input and output of the model is to have. Tensors
-    keep their names; a second copy in another precision gets a suffix.
+    `interface` gives, by name, the type of each input and output that is not to be float32.
+    Tensors keep their names; a second copy in another precision gets a suffix.
     """
-    made: dict[ir.Value, ir.DataType] = {v: interface[v] for v in model.graph.inputs if is_float(v)}
-    returned = {value: interface[value] for value in model.graph.outputs if is_float(value)}
+    made = {value: interface.get(value.name, SINGLE) for value in model.graph.inputs}
+    returned = {value: interface.get(value.name, SINGLE) for value in model.graph.outputs}
     read: dict[tuple[ir.Node, int], ir.DataType] = {}
     for node in model.graph.all_nodes():
         if node in wide:

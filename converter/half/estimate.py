@@ -1,20 +1,41 @@
 """How large a model's tensors get, judged by the statistics of its norms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.half.channels import Channels, rank
+from normfold.converter.half.flow import Flow
+from normfold.converter.half.layers import Layer
+from normfold.converter.half.limits import SMALLEST, Peaks
+from normfold.converter.half.needs import ACTIVATIONS
+from normfold.converter.half.norms import norm_parameters
+from normfold.converter.half.passages import BOUNDED, carried_slots
 from normfold.runtime.graphs import constant
-from normfold.runtime.interface import Array
+from normfold.runtime.interface import IMAGE_KEY, Array
+
+DEVIATIONS = 8.0
+"""How far from its mean a channel is taken to stray; activations have long tails."""
+
+_AGREEMENT = 32.0  # The factor by which weights and statistics may disagree in a sound model.
+_ROUNDING = 2.0**-12.3  # The root mean square of float16's relative rounding error.
 
 
 @dataclass(frozen=True)
 class Moments:
-    """The mean and standard deviation of each channel of a tensor."""
+    """The mean and standard deviation of each channel of a tensor.
+
+    For a norm's input, `blur` is the relative error of the norm's output once that input is
+    rounded to float16. It is large where a large mean is taken off small deviations.
+    """
 
     mean: Array
     deviation: Array
+    blur: float = 0.0
+
+    def peak(self) -> Array:
+        return np.asarray(np.abs(self.mean) + DEVIATIONS * self.deviation)
 
 
 Statistics = dict[str, Moments]
@@ -24,16 +45,129 @@ def norm_statistics(model: ir.Model) -> Statistics:
     """What the norms know of their inputs and outputs, by tensor name. Folding erases it."""
     statistics: Statistics = {}
     for node in model.graph.all_nodes():
-        if node.op_type != "BatchNormalization" or node.domain:
+        if (parameters := norm_parameters(node)) is None:
             continue
+        gamma, beta, mean, variance, epsilon = parameters
         x, y = node.inputs[0], node.outputs[0]
-        arrays = [a.astype(np.float64) for a in map(constant, node.inputs[1:]) if a is not None]
-        if len(arrays) < 4 or len({a.shape for a in arrays}) > 1:
-            continue
         assert x is not None and x.name is not None and y.name is not None
-        gamma, beta, mean, variance = arrays
         with np.errstate(all="ignore"):  # Folding refuses faulty parameters, with a message.
-            share = variance / (variance + node.attributes.get_float("epsilon", 1e-5))
-            statistics[x.name] = Moments(mean, np.sqrt(variance))
-            statistics[y.name] = Moments(beta, np.abs(gamma) * np.sqrt(share))
+            gain, deviation = np.abs(gamma) / np.sqrt(variance + epsilon), np.sqrt(variance)
+            size = np.linalg.norm(np.hypot(gamma, beta)) + SMALLEST
+            blur = float(_ROUNDING * np.linalg.norm(gain * mean) / size)
+            statistics[x.name] = Moments(mean, deviation, blur)
+            statistics[y.name] = Moments(beta, gain * deviation)
     return statistics
+
+
+@dataclass
+class Estimate:
+    """Peaks of the tensors near a norm; further off, guesses would pile up.
+
+    `doubtful` says that the weights contradict some statistics. `input_scale` is the size of the
+    model's inputs, by the first norm, relative to standard normal noise.
+    """
+
+    peaks: Peaks = field(default_factory=dict)
+    doubtful: bool = False
+    input_scale: float | None = None
+
+
+def estimate(flow: Flow, statistics: Statistics) -> Estimate:
+    """Carry the norms' statistics forward, through one layer at most."""
+    result = Estimate()
+    peaks: Peaks = {}
+    guessed: set[ir.Value] = set()  # From a guess at the inputs, not from a norm.
+    layers_since: dict[ir.Value, int] = {}
+
+    def settle(value: ir.Value, peak: Array | None) -> None:
+        anchor = _anchor(value, flow.channels[value], statistics)
+        if anchor is None:
+            if peak is not None:
+                peaks[value] = np.broadcast_to(peak, flow.channels[value].size).astype(np.float64)
+            return
+        if peak is not None and anchor.any() and peak.any():
+            ratio = float(anchor.max() / peak.max())
+            result.doubtful |= not 1 / _AGREEMENT < ratio < _AGREEMENT
+            if value in guessed and result.input_scale is None:
+                result.input_scale = ratio
+        peaks[value], layers_since[value] = anchor, 0
+        guessed.discard(value)
+
+    for value in flow.graph.inputs:
+        if value in flow.channels:
+            if not (pixels := IMAGE_KEY in value.metadata_props):
+                guessed.add(value)
+            layers_since[value] = 0
+            settle(value, np.array(255.0 if pixels else DEVIATIONS))
+    for node in flow.graph:
+        operands = [x for x in node.inputs if x in flow.channels]
+        for value in filter(flow.channels.__contains__, node.outputs):
+            known = bool(operands) and all(x in peaks for x in operands)
+            layer = flow.layers.get(node)
+            mixes = layer is not None and layer.weights[0, 0].size > 1
+            layers_since[value] = max((layers_since[x] for x in operands), default=0) + mixes
+            if guessed.intersection(operands):
+                guessed.add(value)
+            with np.errstate(all="ignore"):
+                settle(value, _forward(flow, node, value, peaks) if known else None)
+    result.peaks = {
+        value: peak
+        for value, peak in peaks.items()
+        if layers_since[value] <= 1 and np.isfinite(peak).all()
+        if value not in guessed or not result.doubtful
+    }
+    return result
+
+
+def _anchor(value: ir.Value, channels: Channels, statistics: Statistics) -> Array | None:
+    if (moments := statistics.get(value.name or "")) is None:
+        return None
+    peak = moments.peak()
+    same = peak.size == channels.size and rank(value) in (None, 1 - channels.axis)
+    return peak if same else np.full(channels.size, peak.max())
+
+
+def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array | None:
+    """The peak of a node's result, given those of its operands."""
+    if (layer := flow.layers.get(node)) is not None:
+        return _through_layer(layer, peaks[layer.source])
+    if node.op_type in BOUNDED:
+        return np.array(1.0)
+    operands = [
+        peaks[x] if flow.channels[x] == flow.channels[value] else peaks[x].max()
+        for x in node.inputs
+        if x in peaks
+    ]
+    if node.op_type in ACTIVATIONS:
+        return np.asarray(operands[0])
+    if node.op_type == "Mul" and len(operands) == 2:
+        return np.asarray(operands[0] * operands[1])
+    if node not in flow.links or node.op_type in _GROWING:
+        return None
+    join = np.hypot if node.op_type in ("Add", "Sub", "Sum") else np.maximum
+    peak = np.zeros(flow.channels[value].size)
+    for link in flow.links[node]:
+        if link.target is value:
+            part = peaks[link.source][link.sources]
+            peak[link.targets] = join(peak[link.targets], part if link.paired else part.max())
+    arrays = [a for slot in carried_slots(node) if (a := constant(node.inputs[slot])) is not None]
+    size = max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
+    if node.op_type == "Clip":
+        return np.minimum(peak, size) if len(arrays) == 2 else peak
+    return np.asarray(join(peak, size))
+
+
+# How much these grow depends on how many numbers they take in, or how small a divisor gets.
+_GROWING = ("MatMul", "Div", "CumSum", "LpPool", "GlobalLpPool", "ReduceSum", "ReduceL1", "ReduceL2")
+
+
+def _through_layer(layer: Layer, peak: Array) -> Array:
+    """Inputs are taken to be independent, so that their squares add up."""
+    if (parameters := norm_parameters(layer.node)) is not None:
+        _, beta, mean, _, _ = parameters
+        return np.asarray(
+            np.abs(layer.weights.ravel()) * np.maximum(layer.by_input(peak).ravel() - abs(mean), 0)
+            + np.abs(beta)
+        )
+    energy = np.einsum("goi,gi->go", layer.power(), layer.by_input(peak) ** 2)
+    return np.asarray(np.sqrt(energy).ravel() + layer.bias())

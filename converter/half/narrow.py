@@ -1,37 +1,185 @@
-"""Narrowing a model to float16."""
+"""Narrowing a model to float16: learn its ranges, repair what can be, keep the rest in float32."""
+
+from collections.abc import Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
+from normfold.converter.edits import make_names_unique, subgraphs
 from normfold.converter.half.casts import cast_to_half, drop_float_casts
+from normfold.converter.half.constants import fit_constants
 from normfold.converter.half.estimate import Statistics
+from normfold.converter.half.fallback import (
+    Faults,
+    blur_faults,
+    blurred,
+    range_faults,
+    subgraph_faults,
+)
+from normfold.converter.half.flow import trace
+from normfold.converter.half.masks import soften_masks
+from normfold.converter.half.measure import sample_runs
+from normfold.converter.half.needs import find_needs
+from normfold.converter.half.norms import norm_fault, respell_norm
 from normfold.converter.half.operands import (
+    half_inputs,
+    half_outputs,
     index_arithmetic,
     inner_nodes,
-    is_float,
     touches_floats,
     why_not_half,
 )
-from normfold.converter.half.report import HalfReport
+from normfold.converter.half.ranges import estimated_peaks, measured_peaks
+from normfold.converter.half.regions import plan_regions
+from normfold.converter.half.report import HalfReport, Repair
+from normfold.converter.half.rescale import rescale
+from normfold.converter.half.rounding import find_sensitive
+from normfold.converter.parity.generated import generate
+from normfold.converter.parity.metric import FLOAT16_TOLERANCE
+from normfold.runtime.batching import Batch
 from normfold.runtime.emulation import retype
+from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import label
-from normfold.runtime.interface import Samples
+from normfold.runtime.interface import Samples, input_specs
+from normfold.runtime.ort import Runner, exact_runner
 
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
 
 def narrow(model: ir.Model, samples: Samples | None, statistics: Statistics) -> HalfReport:
-    """Make a folded model compute in float16. Its inputs and outputs keep their types."""
-    graph = model.graph
-    types = [value.dtype for value in (*graph.inputs, *graph.outputs)]
+    """Make a folded model compute in float16. Its inputs and outputs keep their types.
+
+    `statistics` is what `norm_statistics` found before folding.
+    """
+    graph, report = model.graph, HalfReport()
+    interface = {
+        value.name: value.dtype
+        for value in (*graph.inputs, *graph.outputs)
+        if value.dtype is not None and value.dtype in _OTHER_FLOATS
+    }
+    faults = _chosen_by_source(graph)
     retype(model, dict.fromkeys(_OTHER_FLOATS, ir.DataType.FLOAT))
     drop_float_casts(model)
-    interface = {
-        value: dtype
-        for value, dtype in zip((*graph.inputs, *graph.outputs), types, strict=True)
-        if is_float(value) and dtype is not None
-    }
     exact = index_arithmetic(graph)
-    wide = [node for node in graph.all_nodes() if node not in exact and why_not_half(node)]
-    wide += [inner for node in wide for inner in inner_nodes(node)]
-    cast_to_half(model, exact.union(wide), interface)
-    return HalfReport(float32_ops=[label(node) for node in wide if touches_floats(node)])
+    faults |= {node: why for node in graph.all_nodes() if (why := why_not_half(node))}
+    faults |= _repair_ranges(model, samples, statistics, exact.union(faults), report)
+    make_names_unique(model)
+    faults |= _mend_rounding(model, samples, exact.union(faults), report)
+
+    wide = _with_inner_nodes(faults) - exact
+    report.float32_ops = [label(n) for n in graph.all_nodes() if n in wide and touches_floats(n)]
+    report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
+    report.repairs += _finish(model, wide | exact, interface)
+    return report
+
+
+def _chosen_by_source(graph: ir.Graph) -> Faults:
+    """In a model that is mostly float16 already, someone had a reason for each float32 op."""
+    types = {n: n.outputs[0].dtype for n in graph.all_nodes() if n.op_type != "Cast" and n.outputs}
+    wide = [node for node, dtype in types.items() if dtype == ir.DataType.FLOAT]
+    if len(wide) >= list(types.values()).count(ir.DataType.FLOAT16):
+        return {}
+    return dict.fromkeys(wide, "the source keeps it in float32")
+
+
+def _repair_ranges(
+    model: ir.Model,
+    samples: Samples | None,
+    statistics: Statistics,
+    untouchable: Collection[ir.Node],
+    report: HalfReport,
+) -> Faults:
+    """Bring what can be into float16's range, and return the nodes that are left outside it."""
+    graph = model.graph
+    flow = trace(graph, untouchable)
+    if samples is None:
+        peaks = estimated_peaks(model, flow, statistics)
+    else:
+        peaks = measured_peaks(model, flow, samples)
+    if unknown := len(flow.channels) - len(peaks):
+        report.warnings.append(
+            f"The model does not run on generated inputs, so {unknown} tensors may be too large or "
+            "too small for float16; give real samples with --inputs."
+        )
+    if masks := soften_masks(graph, peaks):
+        report.repairs += masks
+        flow = trace(graph, untouchable)
+    touchy = blurred(flow, peaks, statistics)
+    faults = blur_faults(flow, touchy) | subgraph_faults(graph, statistics)
+
+    needs = find_needs(flow, peaks)
+    if regions := plan_regions(flow, peaks, needs):
+        report.repairs += rescale(flow, regions, peaks)
+    for node in graph.all_nodes():
+        if node not in faults and node not in untouchable and (fault := norm_fault(node)):
+            respell_norm(node)
+            detail = f"{fault}: rewrote the norm with statistics that float16 holds"
+            report.repairs.append(Repair(label(node), "norm", detail, "none"))
+    if regions:
+        flow = trace(graph, untouchable)
+        needs = find_needs(flow, peaks)
+    return range_faults(flow, peaks, needs) | faults | blur_faults(flow, touchy)
+
+
+def _mend_rounding(
+    model: ir.Model, samples: Samples | None, wide: Collection[ir.Node], report: HalfReport
+) -> Faults:
+    """Try the float16 model on the samples, and keep in float32 the ops that spoil it."""
+    graph = model.graph
+    batches: Iterable[Batch]
+    if samples is not None:
+        reference, batches = exact_runner(model), sample_runs(model, samples)
+    elif any(map(subgraphs, graph)):  # Nothing inside a branch or loop has been looked at yet.
+        try:
+            reference = exact_runner(model)
+        except NormfoldError:
+            return {}
+        batches = [Batch(feeds, 1, 0) for feeds in generate(input_specs(model), reference)]
+    else:
+        return {}
+    if not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
+        return {}
+
+    def build(kept: Collection[ir.Node]) -> Runner:
+        trial, chosen = model.clone(), _with_inner_nodes([*wide, *kept])
+        pairs = zip(graph.all_nodes(), trial.graph.all_nodes(), strict=True)
+        _finish(trial, {copy for node, copy in pairs if node in chosen}, {})
+        return exact_runner(trial, rounding=True)
+
+    nodes = [
+        node
+        for node in graph
+        if node not in wide and (half_inputs(node) or half_outputs(node) or subgraphs(node))
+    ]
+    found = find_sensitive(nodes, reference, build, batches)
+    if found.after > FLOAT16_TOLERANCE and samples is not None:
+        report.warnings.append(
+            f"Rounding to float16 changes the outputs by {found.after:.1e}, and no small set of ops "
+            "is to blame; convert with --precision fp32."
+        )
+    reason = f"rounding put the outputs off by {found.before:.1e}, now {found.after:.1e}"
+    return dict.fromkeys(found.nodes, reason)
+
+
+def _with_inner_nodes(nodes: Collection[ir.Node]) -> set[ir.Node]:
+    return {*nodes, *(inner for node in nodes for inner in inner_nodes(node))}
+
+
+def _finish(
+    model: ir.Model, wide: Collection[ir.Node], interface: Mapping[str | None, ir.DataType]
+) -> list[Repair]:
+    nodes = [node for node in model.graph.all_nodes() if node not in wide]
+    repairs = [repair for node in nodes for repair in fit_constants(node)]
+    cast_to_half(model, wide, interface)
+    return repairs
+
+
+def _describe(graph: ir.Graph, faults: Faults) -> list[Repair]:
+    """One entry for all the nodes that share a reason."""
+    groups: dict[str, list[str]] = {}
+    for node in graph.all_nodes():
+        if node in faults and touches_floats(node):
+            groups.setdefault(faults[node], []).append(label(node))
+    return [
+        Repair(names[0], "float32", reason, f"{len(names)} op{'s' * (len(names) > 1)} in float32")
+        for reason, names in groups.items()
+    ]

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
+from normfold.converter.edits import subgraphs
 from normfold.runtime.graphs import OPSET, constant
 
 # Operands that hold coordinates or counts, which float16 cannot hold beyond 2048.
 _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
-_SIZE_READERS = ("Shape", "Size")
+SIZE_READERS = ("Shape", "Size")
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -20,10 +21,6 @@ def is_float(value: ir.Value | None) -> bool:
         and isinstance(value.type, ir.TensorType)
         and value.dtype == ir.DataType.FLOAT
     )
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
 def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
@@ -60,7 +57,8 @@ def _allows_half(op_type: str, domain: str, opset: int, side: str) -> tuple[bool
 
 
 def touches_floats(node: ir.Node) -> bool:
-    return any(is_float(value) for value in (*node.inputs, *node.outputs))
+    """Whether a node works on float numbers, rather than on integers or on a tensor's shape."""
+    return node.op_type not in SIZE_READERS and any(map(is_float, (*node.inputs, *node.outputs)))
 
 
 def why_not_half(node: ir.Node) -> str | None:
@@ -88,7 +86,7 @@ def index_arithmetic(graph: ir.Graph) -> set[ir.Node]:
     found = set()
     for node in nodes:
         varying = [v for v in node.inputs if v is not None and not _is_constant(v)]
-        if node.op_type in _SIZE_READERS:
+        if node.op_type in SIZE_READERS:
             sizes.update(node.outputs)
         elif all(value in sizes for value in varying) and (varying or not half_inputs(node)):
             sizes.update(node.outputs)

@@ -1,0 +1,74 @@
+"""Constants that float16 cannot hold: bounds and epsilons."""
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.edits import discard
+from normfold.converter.half.limits import LARGEST, SMALLEST
+from normfold.converter.half.operands import half_inputs
+from normfold.converter.half.report import Repair
+from normfold.runtime.graphs import add_constant, constant, label
+from normfold.runtime.interface import Array
+
+SAMPLE_NORMS = (
+    "InstanceNormalization",
+    "LayerNormalization",
+    "GroupNormalization",
+    "RMSNormalization",
+)
+"""Norms that work out their statistics from each sample."""
+
+# An operand of these that is beyond float16's range is beyond the other operand too.
+_BOUNDS = ("Clip", "Min", "Max")
+_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+_GUARDS = ("Add", "Clip", "Max")
+
+
+def replace_constant(node: ir.Node, slot: int, array: Array) -> None:
+    """Give a node new float32 numbers for an operand, which others may share."""
+    old = node.inputs[slot]
+    assert old is not None and node.graph is not None
+    node.replace_input_with(slot, add_constant(node.graph, f"{old.name}.safe", array, old.dtype))
+    discard([old])
+
+
+def float_constants(node: ir.Node) -> list[tuple[int, Array]]:
+    arrays = ((slot, constant(node.inputs[slot])) for slot in half_inputs(node))
+    return [(slot, array) for slot, array in arrays if array is not None and array.size]
+
+
+def constant_fault(node: ir.Node) -> str | None:
+    """Why a node's own numbers keep it from float16."""
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.FLOAT and LARGEST < abs(attribute.as_float()) < np.inf:
+            return f"its {name} of {attribute.as_float():.3g} is beyond float16"
+    if node.op_type in (*_BOUNDS, *_COMPARISONS):
+        return None
+    for _, array in float_constants(node):
+        largest = max(array.max(), -array.min())
+        if not np.isfinite(largest):  # Float16 holds infinities as they are.
+            largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+        if largest > LARGEST:
+            return f"a constant of {largest:.3g} is beyond float16"
+    return None
+
+
+def fit_constants(node: ir.Node) -> list[Repair]:
+    """Keep a float16 node's bounds finite, and the epsilons that guard a division above zero."""
+    raised = []
+    if node.op_type in SAMPLE_NORMS or node.attributes.get_int("training_mode", 0):
+        epsilon = node.attributes.get_float("epsilon", 1e-5)
+        if 0 < epsilon < SMALLEST:
+            node.attributes["epsilon"] = ir.AttrFloat32("epsilon", SMALLEST)
+            raised.append(epsilon)
+    if node.op_type in (*_BOUNDS, *_GUARDS):
+        for slot, array in float_constants(node):
+            if node.op_type in _BOUNDS and np.abs(array).max() > LARGEST:
+                replace_constant(node, slot, np.clip(array, -LARGEST, LARGEST))
+            elif node.op_type in _GUARDS and array.size == 1 and 0 < array.item() < SMALLEST:
+                replace_constant(node, slot, np.full_like(array, SMALLEST))
+                raised.append(array.item())
+    return [
+        Repair(label(node), "epsilon", f"{old:.3g} would round to zero; now {SMALLEST:.3g}", "none")
+        for old in raised
+    ]
