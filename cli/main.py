@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from normfold.cli.output import printable
+from normfold.runtime.coreml.apple import skip_frameworks
 from normfold.runtime.errors import NormfoldError
 
 COMMANDS = ("convert", "verify", "run", "inspect", "bench", "adapt", "train", "devices")
@@ -58,3 +59,9 @@ def main(debug: bool) -> None:
 
     Exit status: 0 done, 1 parity failed, 2 bad input or usage.
     """
+
+
+def start() -> None:
+    """The console script: a process of our own, where coremltools need not import PyTorch."""
+    skip_frameworks()
+    main()

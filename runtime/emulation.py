@@ -16,7 +16,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision
 # These return some of the numbers that they are given, so there is nothing to round.
 _EXACT = frozenset(
     "Abs Concat Constant DepthToSpace Expand Flatten Gather GlobalMaxPool Identity Max MaxPool Min "
-    "Neg Pad Relu Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Where".split()  # noqa: SIM905
+    "Neg Pad Relu Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Where".split()
 )
 
 

@@ -74,13 +74,15 @@ def open_session(
     optimise: bool,
     threads: int = 0,
     providers: Sequence[Any] | None = None,
+    options: ort.SessionOptions | None = None,
 ) -> ort.InferenceSession:
-    options = session_options(optimise=optimise, threads=threads)
+    """`options` replaces the usual ones, and may itself have chosen the provider."""
+    if options is None:
+        options = session_options(optimise=optimise, threads=threads)
+        providers = providers or ["CPUExecutionProvider"]
     with loadable(model) as source:
         try:
-            return ort.InferenceSession(
-                source, options, providers or ["CPUExecutionProvider"], enable_fallback=False
-            )
+            return ort.InferenceSession(source, options, providers, enable_fallback=0)
         except Exception as error:  # Its exceptions have no base class of their own.
             lacking = re.search("NOT_IMPLEMENTED|Unsupported model IR|official support", str(error))
             subject = model if isinstance(model, Path) else "the model"
@@ -136,6 +138,10 @@ def _evaluator(model: ir.Model, cause: NoKernelError) -> Runner:
     """onnx's slow NumPy evaluator, for what ONNX Runtime lacks, such as float64 convolutions."""
     from onnx.reference import ReferenceEvaluator
 
+    for node in model.graph.all_nodes():
+        # Before opset 14 the evaluator takes any momentum, even the default, to mean training.
+        if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
+            node.attributes["momentum"] = ir.AttrFloat32("momentum", 1.0)
     try:
         evaluator = ReferenceEvaluator(ir.to_proto(ir.external_data.load_to_model(model)))
     except Exception as error:

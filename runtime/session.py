@@ -15,7 +15,6 @@ from normfold.runtime.files import StrPath
 from normfold.runtime.interface import (
     Array,
     Samples,
-    Tensors,
     TensorSpec,
     class_names,
     input_specs,
@@ -50,7 +49,7 @@ class Session:
             return self._execute(inputs)
         from normfold.runtime.samples.read import read_samples
 
-        runs = self._plan(read_samples(inputs, self.inputs))
+        runs = plan_runs(self, read_samples(inputs, self.inputs))
         results = []
         for batch in runs:
             results.append(self._run_batch(runs, batch))
@@ -65,23 +64,6 @@ class Session:
             and fits(spec, array.shape)
             for spec in self.inputs
         )
-
-    def _plan(self, samples: Samples, size: int | None = None) -> Plan:
-        """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
-        row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
-        size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
-        runs, whole = plan(self.inputs, samples, size), plan(self.inputs, samples, None)
-        return runs if len(runs) == len(whole) or self._rows_are_independent(samples) else whole
-
-    def _rows_are_independent(self, samples: Samples) -> bool:
-        if any(fixed_rows(spec) or spec.shape == () for spec in self.outputs):
-            return False
-        try:
-            pair = self._execute(plan(self.inputs, samples, 2).batch(0).feeds)
-            second = self._execute(plan(self.inputs, samples, 1).batch(1).feeds)
-        except NormfoldError:
-            return False
-        return all(a.shape[:1] == (2,) and _same(a[1:], second[name]) for name, a in pair.items())
 
     def _run_batch(self, runs: Plan, batch: Batch) -> dict[str, tuple[Array, bool]]:
         """Each output without its padding, and whether it has a batch axis."""
@@ -105,6 +87,25 @@ class Session:
                     )
                 outputs[name] = array[kept]
         return {name: (array, batched[name]) for name, array in outputs.items()}
+
+
+def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Plan:
+    """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
+    row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
+    size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
+    runs, whole = plan(session.inputs, samples, size), plan(session.inputs, samples, None)
+    return runs if len(runs) == len(whole) or _rows_are_independent(session, samples) else whole
+
+
+def _rows_are_independent(session: Session, samples: Samples) -> bool:
+    if any(fixed_rows(spec) or spec.shape == () for spec in session.outputs):
+        return False
+    try:
+        pair = session._execute(plan(session.inputs, samples, 2).batch(0).feeds)
+        second = session._execute(plan(session.inputs, samples, 1).batch(1).feeds)
+    except NormfoldError:
+        return False
+    return all(a.shape[:1] == (2,) and _same(a[1:], second[name]) for name, a in pair.items())
 
 
 def _same(a: Array, b: Array) -> bool:

@@ -1,0 +1,211 @@
+"""The likely reason why one piece of the candidate differs from that piece of the reference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.parity.results import Divergence
+from normfold.runtime.graphs import label
+from normfold.runtime.interface import Array, Tensors
+
+_HALF_MAX = 65504.0
+_HALF_TINY = 2.0**-14  # The smallest normal number; below it precision is lost.
+_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_NORM = "BatchNormalization"
+_EXPLAINED = 0.15  # The share of a difference that a fit may leave over.
+
+Finding = tuple[ir.Node, str, str]
+
+
+@dataclass
+class Evidence:
+    """The nodes of the piece in each model, last first, given the same inputs.
+
+    `expected` holds the reference's tensors in the piece and `seen` the candidate's result in the
+    reference's terms, run by run. `actual` holds the candidate's own tensors in the first run.
+    """
+
+    nodes: list[ir.Node]
+    twins: list[ir.Node]
+    tensor: str
+    expected: list[Tensors] = field(default_factory=list)
+    seen: list[Array] = field(default_factory=list)
+    actual: Tensors = field(default_factory=dict)
+
+
+def diagnose(evidence: Evidence, local_error: float, half: bool) -> Divergence:
+    with np.errstate(all="ignore"):
+        node, cause, detail = (
+            _out_of_range(evidence, half)
+            or _stored_norm(evidence, half)
+            or _folded_norm(evidence)
+            or _other(evidence)
+        )
+    names = [label(node) for node in reversed(evidence.nodes)]
+    return Divergence(label(node), node.op_type, evidence.tensor, names, cause, detail, local_error)
+
+
+def _stored(value: ir.Value | None) -> Array | None:
+    """A parameter, also where an exporter put it behind an Identity, Cast or Transpose."""
+    while value is not None and (tensor := ir.convenience.get_const_tensor(value)) is None:
+        node = value.producer()
+        passing = node is not None and node.op_type in ("Identity", "Cast", "Transpose", "Reshape")
+        value = node.inputs[0] if node is not None and passing else None
+    if value is None or tensor is None or not tensor.dtype.is_floating_point():
+        return None
+    return tensor.numpy().astype(np.float64)
+
+
+def _parameters(node: ir.Node) -> Iterator[Array]:
+    return (array for array in map(_stored, node.inputs) if array is not None and array.size)
+
+
+def _main(evidence: Evidence) -> ir.Node:
+    """The node that a piece is best known by: its linear layer, else one with parameters."""
+    return max(
+        evidence.nodes, key=lambda n: (n.op_type in _LINEAR, any(True for _ in _parameters(n)))
+    )
+
+
+def _out_of_range(evidence: Evidence, half: bool) -> Finding | None:
+    expected, seen = evidence.expected[0][evidence.tensor], evidence.seen[0]
+    producer, peak = evidence.nodes[0], np.abs(expected).max()
+    infinite = any(not np.isfinite(array).all() for array in evidence.actual.values())
+    if not half:
+        broken = infinite and not np.isfinite(seen).all()
+        return (_main(evidence), "not finite", "it gives NaN or infinity") if broken else None
+    lost = any(np.isinf(a).any() for node in evidence.twins for a in _parameters(node))
+    for node in reversed(evidence.nodes):
+        top = max((np.abs(a).max() for a in _parameters(node)), default=0)
+        if lost and top > _HALF_MAX:
+            return node, "overflow", f"a parameter is {top:.3g}, and float16 ends at 65504"
+    if infinite and peak > _HALF_MAX:
+        return producer, "overflow", f"its values reach {peak:.3g}, and float16 ends at 65504"
+    if np.sqrt(np.mean(np.square(expected, dtype=np.float64))) < _HALF_TINY and peak > 0:
+        return producer, "underflow", f"its values are at most {peak:.3g}, too small for float16"
+    for node in reversed(evidence.nodes):
+        if node.op_type == _NORM and (variance := _stored(node.inputs[4])) is not None:
+            least = variance.min() + _epsilon(node)
+            if least < _HALF_TINY / 8 and any(twin.op_type == _NORM for twin in evidence.twins):
+                return node, "underflow", f"variance plus epsilon is {least:.3g} in one channel"
+    for twin in (twin for twin in evidence.twins if twin.op_type in (*_LINEAR, "Mul")):
+        weight = next(_parameters(twin), None)
+        if weight is not None and np.abs(weight).max() < _HALF_TINY / 8 and peak > 0:
+            return _main(evidence), "underflow", "its weights are too small for float16"
+    if infinite or lost:
+        return _main(evidence), "overflow", "a weight or partial result passes float16's 65504"
+    return None
+
+
+def _epsilon(norm: ir.Node) -> float:
+    return norm.attributes.get_float("epsilon", 1e-5)
+
+
+def _statistics(norm: ir.Node) -> list[Array] | None:
+    """Gamma, beta, mean and variance."""
+    arrays = [array.ravel() for array in map(_stored, norm.inputs[1:]) if array is not None]
+    return arrays if len(arrays) == 4 else None
+
+
+def _stored_norm(evidence: Evidence, half: bool) -> Finding | None:
+    """Where both models still hold the norm, their parameters say what differs."""
+    norms, twins = (
+        [n for n in side if n.op_type == _NORM] for side in (evidence.nodes, evidence.twins)
+    )
+    if len(norms) != 1 or len(twins) != 1:
+        return None
+    ours, theirs = _statistics(norms[0]), _statistics(twins[0])
+    if ours is None or theirs is None or ours[0].shape != theirs[0].shape:
+        return None
+    rtol, atol = (2e-3, 1e-7) if half else (1e-5, 0)
+    differ = [~np.isclose(b, a, rtol, atol) for a, b in zip(ours, theirs, strict=True)]
+    for slots, cause in (((2, 3), "different statistics"), ((0, 1), "different weights")):
+        names = [
+            ("gamma", "beta", "mean", "variance")[slot] for slot in slots if differ[slot].any()
+        ]
+        if names:
+            count = np.count_nonzero(differ[slots[0]] | differ[slots[1]])
+            verb = "differ" if len(names) > 1 else "differs"
+            what = f"its {' and '.join(names)} {verb} in {count} of {len(ours[0])} channels"
+            return norms[0], cause, what
+    if not np.isclose(_epsilon(twins[0]), _epsilon(norms[0]), rtol, 0):
+        return norms[0], "epsilon", f"it is {_epsilon(twins[0]):.3g}, not {_epsilon(norms[0]):.3g}"
+    return None
+
+
+def _by_channel(arrays: list[Array]) -> Array:
+    rows = [np.moveaxis(array, 1, 0).reshape(array.shape[1], -1) for array in arrays]
+    return np.concatenate(rows, axis=1, dtype=np.float64)
+
+
+def _folded_norm(evidence: Evidence) -> Finding | None:
+    """A fault in a folded norm leaves a difference that is, in each channel, a·z + b of its
+    output z."""
+    results = [run[evidence.tensor] for run in evidence.expected]
+    if results[0].ndim < 2:
+        return None
+    result = _by_channel(results)
+    difference = _by_channel(evidence.seen) - result
+    # A fused ReLU hides the norm's negative results.
+    visible = (result != 0) & (result + difference != 0)
+    fits = []
+    for norm in (node for node in evidence.nodes if node.op_type == _NORM):
+        outputs = [run[str(norm.outputs[0].name)] for run in evidence.expected]
+        if outputs[0].shape != results[0].shape or result.shape[1] < 3:
+            continue
+        z, count = _by_channel(outputs), np.maximum(visible.sum(axis=1), 1)
+        means = [np.sum(visible * array, axis=1) / count for array in (z, difference)]
+        dz, dd = (visible * (a - m[:, None]) for a, m in zip((z, difference), means, strict=True))
+        a = np.nan_to_num(np.sum(dz * dd, axis=1) / np.sum(dz * dz, axis=1), posinf=0, neginf=0)
+        left = np.linalg.norm(dd - a[:, None] * dz) / np.linalg.norm(visible * difference)
+        if left < _EXPLAINED:
+            fits.append((left, norm, a, means[1] - a * means[0]))
+    if not fits:
+        return None
+    return _read_fit(evidence, *min(fits, key=lambda fit: fit[0])[1:])
+
+
+def _read_fit(evidence: Evidence, norm: ir.Node, a: Array, b: Array) -> Finding:
+    """The candidate's norm gives (1 + a)·z + b. Which fault does that?"""
+
+    def explains(model: Array, data: Array) -> bool:
+        return bool(np.linalg.norm(data - model) <= _EXPLAINED * np.linalg.norm(data))
+
+    if (statistics := _statistics(norm)) is not None:
+        gamma, beta, mean, variance = statistics
+        spread = variance + _epsilon(norm)
+        both = np.concatenate([a, b])
+        # Another epsilon scales each channel about beta, by an amount that its variance sets.
+        weight = np.abs(gamma) * (a != 0)
+        added = (spread / (1 + a) ** 2 - spread)[np.argmax(weight / spread)]
+        gain = np.sqrt(spread / (spread + added)) - 1
+        if explains(weight * gain, weight * a) and explains(np.concatenate([a, -a * beta]), both):
+            found = max(_epsilon(norm) + added, 0)
+            return norm, "epsilon", f"it acts like {found:.2g}, not {_epsilon(norm):.3g}"
+        # Scaled filters leave the folded bias as it was.
+        layer = norm.inputs[0].producer() if norm.inputs[0] is not None else None
+        if layer in evidence.nodes and layer is not None and layer.op_type in _LINEAR:
+            bias = _stored(layer.inputs[2]) if len(layer.inputs) > 2 else None
+            own = 0 if bias is None else bias.ravel()
+            scaled = -a * (beta + gamma * (own - mean) / np.sqrt(spread))
+            misfits = [np.linalg.norm(b - guess) for guess in (scaled, -a * beta)]
+            if misfits[0] < misfits[1] / 3 and explains(np.concatenate([a, scaled]), both):
+                return layer, "different weights", "its filters are scaled"
+    size = np.hypot(a, b)
+    count = np.count_nonzero(size > size.max() / 20)
+    detail = (
+        f"its scale or shift differs in {count} of {len(a)} channels; once folded, mean and "
+        "variance cannot be told from gamma and beta"
+    )
+    return norm, "different statistics", detail
+
+
+def _other(evidence: Evidence) -> Finding:
+    node = _main(evidence)
+    if node.op_type == _NORM:
+        return node, "different statistics", "the same input gives another result"
+    if node.op_type in _LINEAR or any(True for _ in _parameters(node)):
+        return node, "different weights", "the same input gives another result"
+    return node, "different operation", "it has no weights, yet the same input gives another result"

@@ -1,0 +1,74 @@
+"""What a comparison of two models finds."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class OutputParity:
+    """`error` is the worst sample's ‖candidate − reference‖₂ / ‖reference‖₂; NaN never passes."""
+
+    name: str
+    passed: bool
+    error: float
+    tolerance: float
+    worst_sample: int
+    max_difference: float
+    top1_agreement: float | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerParity:
+    """A tensor of the reference that has a counterpart in the candidate.
+
+    `error` is all of the difference; `local_error` is the part made since the tensors paired
+    before it, and is NaN where those are already not finite. A peak is the largest magnitude.
+    """
+
+    node: str
+    op: str
+    tensor: str
+    candidate_tensor: str
+    error: float
+    local_error: float
+    limit: float
+    diverges: bool
+    reference_peak: float
+    candidate_peak: float
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """`node` is the likeliest of `nodes`, the reference's nodes that the candidate computes as one
+    step. `cause` is overflow, underflow, different statistics, different weights, epsilon,
+    not finite or different operation."""
+
+    node: str
+    op: str
+    tensor: str
+    nodes: list[str]
+    cause: str
+    detail: str
+    local_error: float
+
+
+@dataclass(frozen=True)
+class Parity:
+    """`checked` is false where no input could be found to run; `passed` is then false too."""
+
+    passed: bool
+    checked: bool
+    engine: str
+    emulated: bool
+    samples: int
+    generated_inputs: bool
+    outputs: list[OutputParity]
+    notes: list[str] = field(default_factory=list)
+    layers: list[LayerParity] = field(default_factory=list)
+    first_divergence: Divergence | None = None
+
+    @property
+    def error(self) -> float:
+        """The worst output's error; NaN if any is NaN, or if nothing was checked."""
+        errors = [output.error for output in self.outputs]
+        return max(errors, key=lambda error: (error != error, error), default=float("nan"))

@@ -1,0 +1,86 @@
+"""The runs that a comparison is made of: the user's samples, or generated ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from normfold.converter.parity.generated import Shapes, generate, narrowed
+from normfold.converter.parity.interfaces import Interfaces, match_interfaces
+from normfold.runtime.batching import Batch, fixed_rows, plan
+from normfold.runtime.interface import Array, Samples
+from normfold.runtime.session import Session, plan_runs
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under comparison: its graph, and what runs it."""
+
+    model: ir.Model
+    session: Session
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of both models, on samples `first` to `first + count`; `size` is as in a Batch."""
+
+    reference: dict[str, Array]
+    candidate: dict[str, Array]
+    first: int
+    count: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Made one at a time, so that memory does not grow with the number of samples."""
+
+    interfaces: Interfaces
+    generated: bool
+    samples: int
+    firsts: Sequence[int]
+    batch: Callable[[int], Batch]
+
+    def __len__(self) -> int:
+        return len(self.firsts)
+
+    def __getitem__(self, index: int) -> Trial:
+        batch = self.batch(index)
+        feeds = self.interfaces.feeds(batch.feeds)
+        return Trial(*feeds, self.firsts[index], batch.count, batch.size)
+
+    def __iter__(self) -> Iterator[Trial]:
+        return (self[index] for index in range(len(self)))
+
+
+def make_trials(
+    reference: Subject,
+    candidate: Subject,
+    samples: Samples | None,
+    shapes: Sequence[Shapes] = (),
+    size: int | None = None,
+) -> Trials:
+    """`shapes` lists the sizes to generate inputs in; `size` is the rows a run, where free."""
+    interfaces = match_interfaces(reference.model, candidate.model)
+    session = reference.session
+    if samples is not None:
+        fixed = (
+            fixed_rows(other) if len(other.shape or ()) == len(spec.shape or ()) else 1
+            for spec, other in interfaces.inputs
+            if other is not None and spec.shape and fixed_rows(spec) is None
+        )
+        runs = plan_runs(session, samples, next(filter(None, fixed), size))
+        firsts = range(0, runs.count, max(runs.size, 1))
+        return Trials(interfaces, False, runs.count, firsts, runs.batch)
+
+    batches: list[Batch] = []
+    for chosen in shapes or [{}]:
+        specs = [
+            narrowed(narrowed(spec, chosen.get(spec.name)), other.shape if other else None)
+            for spec, (_, other) in zip(interfaces.sample_specs, interfaces.inputs, strict=True)
+        ]
+        for feeds in generate(specs, lambda f: session.run(interfaces.feeds(f)[0])):
+            batches.append(replace(plan(session.inputs, feeds, None).batch(0), feeds=feeds))
+    counts = [batch.count for batch in batches]
+    starts = [sum(counts[:index]) for index in range(len(counts))]
+    return Trials(interfaces, True, sum(counts), starts, batches.__getitem__)
