@@ -1,0 +1,1 @@
+"""How each family of ONNX ops is spelt in MIL, the language of ML Programs."""

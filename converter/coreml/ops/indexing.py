@@ -1,0 +1,105 @@
+"""Gathers, scatters and masks. Indices are made non-negative, as Core ML demands from iOS 17."""
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.coreml import mil, sizes
+from normfold.converter.coreml.mil import Unsupported, Var, integers, mb
+from normfold.converter.coreml.sizes import fixed_size, known, sliced
+
+_SCATTER_MODES = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+def _from_start(indices: Var, lengths: list[sizes.Size]) -> Var:
+    if indices.val is not None and np.all(indices.val >= 0):
+        return indices
+    length = sizes.vector(lengths)
+    length = sizes.reshape(length, []) if len(lengths) == 1 else length
+    return mb.select(cond=mb.less(x=indices, y=0), a=mb.add(x=indices, y=length), b=indices)
+
+
+def gather(node: ir.Node, x: Var, indices: Var) -> Var:
+    axis = node.attributes.get_int("axis", 0) % x.rank
+    if indices.val is not None and indices.rank <= 1:  # The Neural Engine has slices.
+        taken = integers(indices)
+        if indices.rank == 0:
+            return sizes.pick(x, axis, taken[0])
+        if taken and taken[0] >= 0 and taken == list(range(taken[0], taken[-1] + 1)):
+            return sliced(x, {axis: slice(taken[0], taken[-1] + 1)})
+    indices = _from_start(indices, [sizes.size(x, axis)])
+    return mil.cast(mb.gather(x=mil.numeric(x), indices=indices, axis=axis), mil.dtype(x))
+
+
+def gather_elements(node: ir.Node, x: Var, indices: Var) -> Var:
+    axis = node.attributes.get_int("axis", 0) % x.rank
+    # ONNX lets the indices be shorter than the data on the other axes too.
+    shorter = {
+        other: slice(None, length)
+        for other, length in enumerate(known(indices))
+        if other != axis and length is not None and length != known(x)[other]
+    }
+    indices = _from_start(indices, [sizes.size(x, axis)])
+    y = mb.gather_along_axis(x=mil.numeric(sliced(x, shorter)), indices=indices, axis=axis)
+    return mil.cast(y, mil.dtype(x))
+
+
+def gather_nd(node: ir.Node, x: Var, indices: Var) -> Var:
+    batch = node.attributes.get_int("batch_dims", 0)
+    if batch and mil.version() < mil.IOS16:
+        raise Unsupported("batch_dims needs --minimum-os iOS16")
+    indices = _from_start(indices, sizes.sizes(x)[batch : batch + fixed_size(indices, -1)])
+    y = mb.gather_nd(x=mil.numeric(x), indices=indices, batch_dims=batch or None)
+    return mil.cast(y, mil.dtype(x))
+
+
+def _scatter(op: str, node: ir.Node, data: Var, indices: Var, updates: Var, **more: int) -> Var:
+    mode = _SCATTER_MODES[node.attributes.get_string("reduction", "none")]
+    y = getattr(mb, op)(
+        data=mil.numeric(data), indices=indices, updates=mil.numeric(updates), mode=mode, **more
+    )
+    return mil.cast(y, mil.dtype(data))
+
+
+def scatter_elements(node: ir.Node, data: Var, indices: Var, updates: Var) -> Var:
+    axis = node.attributes.get_int("axis", 0) % data.rank
+    indices = _from_start(indices, [sizes.size(data, axis)])
+    pairs = enumerate(zip(known(data), known(indices), strict=True))
+    shorter = [(i, n) for i, (m, n) in pairs if i != axis and m and n and n < m]
+
+    def scatter(part: Var, cuts: list[tuple[int, int]]) -> Var:
+        """MIL wants the indices as long as the data on the other axes, so the rest is set aside."""
+        if not cuts:
+            return _scatter("scatter_along_axis", node, part, indices, updates, axis=axis)
+        other, length = cuts[0]
+        head, tail = mb.split(x=part, split_sizes=[length, part.shape[other] - length], axis=other)
+        return mb.concat(values=[scatter(head, cuts[1:]), tail], axis=other)
+
+    return scatter(data, shorter)
+
+
+def scatter_nd(node: ir.Node, data: Var, indices: Var, updates: Var) -> Var:
+    indices = _from_start(indices, sizes.sizes(data)[: fixed_size(indices, -1)])
+    return _scatter("scatter_nd", node, data, indices, updates)
+
+
+def non_zero(node: ir.Node, x: Var) -> Var:
+    return mb.transpose(x=mb.non_zero(x=x), perm=[1, 0])
+
+
+def _positions(x: Var, axis: int) -> Var:
+    end = sizes.reshape(sizes.vector([sizes.size(x, axis)]), [])
+    return mb.range_1d(start=0, end=end, step=1)
+
+
+def one_hot(node: ir.Node, indices: Var, depth: Var, values: Var) -> Var:
+    axis, count = node.attributes.get_int("axis", -1), integers(depth)[0]
+    indices = sizes.unsqueeze(_from_start(mil.cast(indices, np.int32), [count]), [axis])
+    hot = mb.equal(x=indices, y=sizes.along(np.arange(count, dtype=np.int32), axis, indices.rank))
+    return mb.gather(x=values, indices=mil.cast(hot, np.int32), axis=0)
+
+
+def trilu(node: ir.Node, x: Var, k: Var = None) -> Var:
+    diagonal = mb.sub(x=_positions(x, -1), y=sizes.unsqueeze(_positions(x, -2), [1]))
+    compare = mb.greater_equal if node.attributes.get_int("upper", 1) else mb.less_equal
+    kept = compare(x=diagonal, y=0 if k is None else sizes.reshape(k, []))
+    return mb.select(cond=kept, a=x, b=mil.scalar(0, x))

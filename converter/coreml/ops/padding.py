@@ -1,0 +1,80 @@
+"""Pad in all its modes.
+
+Core ML's runtime reflects and repeats only on the last two axes, by less than their size, and
+only floats. coremltools does not check the first of these, so the model would fail on a Mac.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.coreml import mil, sizes
+from normfold.converter.coreml.mil import Unsupported, Var, integers, mb
+from normfold.converter.coreml.sizes import known, sliced
+
+_MIL_MODES = {"reflect": "reflect", "edge": "replicate"}
+
+
+def pad(node: ir.Node, x: Var, pads: Var, value: Var = None, axes: Var = None) -> Var:
+    mode, flat = node.attributes.get_string("mode", "constant"), integers(pads)
+    chosen = range(x.rank) if axes is None else [axis % x.rank for axis in integers(axes)]
+    given = dict(
+        zip(chosen, zip(flat[: len(chosen)], flat[len(chosen) :], strict=True), strict=True)
+    )
+    crops = {
+        axis: slice(-before if before < 0 else None, after if after < 0 else None)
+        for axis, (before, after) in given.items()
+    }
+    x = sliced(x, crops)
+    amounts = {axis: (max(b, 0), max(a, 0)) for axis, (b, a) in given.items() if max(b, a) > 0}
+    if mode == "constant":
+        filler = 0 if value is None or not np.size(value.val) else np.ravel(value.val)[0]
+        return _constant(x, amounts, mil.scalar(filler, x))
+    if mode not in (*_MIL_MODES, "wrap"):
+        raise Unsupported(f"its mode is '{mode}'")
+    native = {axis: pair for axis, pair in amounts.items() if _is_native(x, axis, pair, mode)}
+    if last_two := {axis: pair for axis, pair in native.items() if axis >= x.rank - 2}:
+        x = _mil_pad(x, last_two, _MIL_MODES[mode])
+    for axis, pair in amounts.items():
+        if axis not in native:
+            x = _copied(x, axis, pair, mode)
+        elif axis not in last_two:
+            y = _mil_pad(sizes.swap(x, axis, -1), {x.rank - 1: pair}, _MIL_MODES[mode])
+            x = sizes.swap(y, axis, -1)
+    return x
+
+
+def _is_native(x: Var, axis: int, pair: tuple[int, int], mode: str) -> bool:
+    length = known(x)[axis]
+    return mode in _MIL_MODES and mil.is_float(x) and (length is None or max(pair) < length)
+
+
+def _mil_pad(x: Var, amounts: dict[int, tuple[int, int]], mode: str, value: Any = 0.0) -> Var:
+    flat = [count for axis in range(x.rank) for count in amounts.get(axis, (0, 0))]
+    return mb.pad(x=x, pad=flat, mode=mode, constant_val=value)
+
+
+def _constant(x: Var, amounts: dict[int, tuple[int, int]], value: Any) -> Var:
+    if amounts and mil.is_float(x):
+        return _mil_pad(x, amounts, "constant", value)
+    for axis, pair in amounts.items():
+        shape = sizes.sizes(x)
+        before, after = (
+            [mb.fill(shape=sizes.vector([*shape[:axis], count, *shape[axis + 1 :]]), value=value)]
+            if count
+            else []
+            for count in pair
+        )
+        x = mb.concat(values=[*before, x, *after], axis=axis)
+    return x
+
+
+def _copied(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
+    length, (before, after) = known(x)[axis], pair
+    if mode == "wrap" and (length is None or max(pair) <= length):
+        head = [sliced(x, {axis: slice(-before, None)})] if before else []
+        tail = [sliced(x, {axis: slice(None, after)})] if after else []
+        return mb.concat(values=[*head, x, *tail], axis=axis)
+    indices = np.pad(np.arange(sizes.fixed_size(x, axis), dtype=np.int32), pair, mode)
+    return mil.cast(mb.gather(x=mil.numeric(x), indices=indices, axis=axis), mil.dtype(x))
