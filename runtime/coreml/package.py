@@ -5,10 +5,10 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 from normfold.runtime.coreml import apple
 from normfold.runtime.errors import NormfoldError
+from normfold.runtime.file_kinds import check_file, parsing, unreadable
+from normfold.runtime.limits import check_limit
 
 WEIGHT_FILE = "@model_path/weights/weight.bin"
 """How a model refers to the file that `create_package` names."""
@@ -52,38 +52,33 @@ def write_spec(package: Path, spec: Any) -> None:
 def read_spec(path: Path) -> Any:
     """The `Model_pb2.Model` of a package or an `.mlmodel` file."""
     source = spec_file(path)
-    if source.stat().st_size > _MAX_SPEC_BYTES:
-        raise NormfoldError(f"'{source.name}' is over 2 GB, which no Core ML model can be.")
+    check_file(source)
+    check_limit(f"'{source}'", source.stat().st_size, "bytes", _MAX_SPEC_BYTES)
     spec = apple.proto().Model_pb2.Model()
-    try:
+    with parsing(source, "a Core ML model", "mlmodel"):
         spec.ParseFromString(source.read_bytes())
-    except DecodeError as error:
-        raise NormfoldError(f"'{source.name}' is truncated or not a Core ML model.") from error
     if spec.WhichOneof("Type") is None:
-        raise NormfoldError(f"'{source.name}' is truncated or not a Core ML model.")
+        raise unreadable(source, "a Core ML model", "mlmodel")
     return spec
 
 
 def spec_file(path: Path) -> Path:
     """The protobuf file of a model."""
-    if path.is_file():
-        return path
     if not path.is_dir():
-        raise NormfoldError("There is no such file or folder.")
+        return path
     if path.suffix == ".mlmodelc":
-        raise NormfoldError("It is a compiled model; give the .mlpackage or .mlmodel it came from.")
+        raise NormfoldError(
+            f"'{path}' is a compiled model; give the .mlpackage or .mlmodel that it came from."
+        )
     manifest_file = _inside(path, path / "Manifest.json", "Manifest.json")
-    if manifest_file.stat().st_size > _MAX_MANIFEST_BYTES:
-        raise NormfoldError("Its Manifest.json is over 1 MB, so it is no package manifest.")
-    try:
+    check_limit(f"'{manifest_file}'", manifest_file.stat().st_size, "bytes", _MAX_MANIFEST_BYTES)
+    with parsing(manifest_file, "a package's manifest", "text"):
         manifest = json.loads(manifest_file.read_bytes())
         version = manifest["fileFormatVersion"]
         if version.split(".")[0] != "1":
-            raise NormfoldError(f"Its manifest has version {version}; version 1 was expected.")
+            raise NormfoldError(f"'{manifest_file}' has version {version}; only 1 is supported.")
         entry = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
         return _inside(path, path / "Data" / entry, entry)
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise NormfoldError("Its Manifest.json is damaged.") from error
 
 
 def weight_file(path: Path, reference: str) -> Path:
@@ -97,11 +92,12 @@ def _inside(root: Path, file: Path, name: str) -> Path:
         real = file.resolve()
         if not real.is_relative_to(root.resolve()):
             raise NormfoldError(
-                f"'{name}' leads outside the package. If it is a link that you trust, "
+                f"'{name}' leads outside '{root}'. If it is a link that you trust, "
                 "copy the package with links followed (cp -RL)."
             )
         if real.is_file():
+            check_file(file)
             return file
     except (OSError, RuntimeError, ValueError):  # A loop of links, or a name no file can have.
         pass
-    raise NormfoldError(f"'{name}' is missing from the package.")
+    raise NormfoldError(f"'{name}' is missing from '{root}'.")

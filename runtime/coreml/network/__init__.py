@@ -1,0 +1,1 @@
+"""NeuralNetwork models, the older format: their layers, read by way of the MIL ops."""
