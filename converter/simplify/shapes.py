@@ -138,8 +138,12 @@ def _sharpen(node: ir.Node, sizes: Sizes) -> None:
                 y.shape[1] = weight.shape[0]
             elif isinstance(per_group := weight.shape[1], int):
                 y.shape[1] = per_group * node.attributes.get_int("group", 1)
-    elif node.op_type == "Flatten" and x is not None and x.shape and y.shape is not None:
-        if node.attributes.get_int("axis", 1) == 1:
+    elif node.op_type == "Gemm" and y.shape is None:
+        weight, axis = node.inputs[1], 0 if node.attributes.get_int("transB", 0) else 1
+        y.shape = ir.Shape([None, weight.shape[axis] if weight and weight.shape else None])
+    elif node.op_type == "Flatten":
+        y.shape = y.shape or ir.Shape([None, None])
+        if x is not None and x.shape and node.attributes.get_int("axis", 1) == 1:
             y.shape[0] = x.shape[0]
     elif node.op_type in _SIZED_BY_INPUT:
         wanted = partly_known(operand(node, _SIZED_BY_INPUT[node.op_type]), sizes)
