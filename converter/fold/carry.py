@@ -61,8 +61,10 @@ def _reshape(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     if not affine.axes:
         return affine.rearranged(lambda a: a.reshape([1] * len(new)))
     first, last = affine.axes[0], affine.axes[-1] + 1
-    span = [max(had, size) if isinstance(size, int) else had if had > 1 else 0
-            for had, size in zip(affine.scale.shape[first:last], old[first:last], strict=True)]  # fmt: skip
+    span = [  # An unknown size between two varying axes gives 0, which is refused below.
+        size if isinstance(size, int) else 0 if had == 1 else had
+        for had, size in zip(affine.scale.shape[first:last], old[first:last], strict=True)
+    ]
     period = math.prod(span)
     found = _from_back(old[last:], period, new) or _from_front(old[:first], period, new)
     if found is None:

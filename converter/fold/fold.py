@@ -1,6 +1,6 @@
 """Folding away every norm that can go exactly, and saying why the others stay."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -9,6 +9,7 @@ from normfold.converter.fold.affine import Refusal
 from normfold.converter.fold.branches import merge_branches
 from normfold.converter.fold.layers import Layer
 from normfold.converter.fold.moves import Change, Remove, apply, plan_backward, plan_forward
+from normfold.converter.fold.report import FoldReport, NormFate
 from normfold.converter.fold.respell import respell_neurons
 from normfold.converter.fold.state import State, only_reader
 from normfold.converter.fold.statistics import health
@@ -20,25 +21,6 @@ _MOST_ROUNDS = 8
 """One move can clear the way for another, but real models settle in two or three rounds."""
 
 _BIAS = "into the MatMul before it"
-
-
-@dataclass(frozen=True)
-class NormFate:
-    """What became of a norm. `reason` says where it went or why it stays, and names no node."""
-
-    name: str
-    folded: bool
-    reason: str
-    neuron: str | None
-    spelling: str = "BatchNormalization"
-    warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class FoldReport:
-    norms: list[NormFate]
-    merged_branches: int
-    """How many parallel branches fewer the model has."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def respell_neurons(graph: ir.Graph) -> None:
         match = match_neuron(x, only_reader=False)
         if match is None or (neuron := match.neuron).name not in _WORTH_IT:
             continue
-        if len(NEURONS[neuron.name].onnx(*neuron.coefficients())) < len(match.nodes):
+        form = NEURONS[neuron.name].onnx(*neuron.coefficients())
+        if [step.op for step in form] != [node.op_type for node in match.nodes]:
             nodes, y = neuron.to_onnx(graph, x, label(match.nodes[-1]))
             match.nodes[-1].prepend(nodes)
             supersede(match.output, y)
