@@ -23,6 +23,9 @@ Operand = Tensor | float | list[int] | None
 Sizes = tuple[int | None, ...]
 T = TypeVar("T")
 
+SAVED_AS = "normfold.saved_as"
+"""In a node's `meta`: the name and kind of the Core ML op that it is part of."""
+
 _SHAPE_DATA_LIMIT = 64  # Inference reads the contents of shapes and axes, never of weights.
 
 MALFORMED = (
@@ -81,6 +84,7 @@ class Builder:
         self.opset = 0
         """The number in the MIL opset's name, "CoreML7", for the few ops whose meaning changed."""
         self._scope = ""
+        self._kind: str | None = None
         self._names: set[str] = set()
         self._node_names: set[str] = set()
         self._fresh: set[ir.Value] = set()
@@ -96,9 +100,9 @@ class Builder:
     def unique(self, name: str) -> str:
         return _claim(self._names, name)
 
-    def begin(self, scope: str) -> None:
-        """Start on the op or layer of this name."""
-        self._scope = scope
+    def begin(self, scope: str, kind: str | None = None) -> None:
+        """Start on the op or layer of this name and kind, or on an input or output."""
+        self._scope, self._kind = scope, kind
         self._fresh.clear()
 
     def name(self, x: Tensor, name: str) -> None:
@@ -144,6 +148,7 @@ class Builder:
         name = _claim(self._node_names, f"{self._scope}/{op_type}")
         outputs = [ir.Value(name=self.unique(name)) for _ in range(count)]
         node = ir.node(op_type, values, attributes, outputs=outputs, name=name)
+        node.meta[SAVED_AS] = (self._scope, self._kind)
         _infer(node)
         self.graph.append(node)
         self._fresh.update(outputs)

@@ -76,7 +76,7 @@ def read_program(
     for op in block.operations:
         first = op.outputs[0].name if op.outputs else op.type
         with refusals.reading(op.type, origin.name(first)):
-            b.begin(origin.name(first))
+            b.begin(origin.name(first), op.type)
             if op.type == "classify":
                 results.classes = walk.classify(op)
             else:

@@ -86,7 +86,7 @@ def _apply(net: Net, layer: Any, kind: str, blobs: dict[str, Tensor]) -> None:
         raise Unsupported("with a parameter that is newer than this coremltools")
     if missing := [name for name in layer.input if name not in blobs]:
         raise ValueError(f"it reads '{missing[0]}', which nothing before it makes")
-    b.begin(layer.name)
+    b.begin(layer.name, kind)
     result = LAYERS[kind](net, parameters, *(blobs[name] for name in layer.input))
     made = [result] if isinstance(result, Tensor) else result
     if not 0 < len(layer.output) <= len(made):
