@@ -1,17 +1,9 @@
 """The tests in this folder that take `device` are the one suite that all kernels must pass."""
 
 import pytest
-
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.kernels.protocol import kernels_for
-
-DEVICES = ["reference", "cpu"]
+from layer_devices import DEVICES, chosen, require
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=chosen(DEVICES))
 def device(request):
-    try:
-        kernels_for(request.param)
-    except NormfoldError as error:
-        pytest.skip(str(error))
-    return request.param
+    return require(request.param)

@@ -1,0 +1,93 @@
+// Just enough of CUDA for g++ to build the kernels. A block's threads are fibers that take turns,
+// in an order that changes with every barrier, so that a missing barrier gives a wrong result.
+
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ __attribute__((section("shared_memory")))
+#define __syncthreads() barrier(__LINE__, false)
+#define __syncthreads_or(vote) barrier(__LINE__, vote)
+
+extern "C" {
+float fabsf(float), expf(float), expm1f(float), logf(float), log1pf(float), tanhf(float);
+float erff(float), sqrtf(float), powf(float, float), fmaf(float, float, float);
+extern char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
+extern char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
+}
+
+static float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+static float from_half_bits(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+static unsigned short to_half_bits(float x) {
+    return __builtin_bit_cast(unsigned short, (_Float16)x);
+}
+
+static struct {
+    unsigned x;
+} threadIdx, blockIdx, gridDim;
+
+namespace fibers {
+constexpr int COUNT = 256, FINISHED = -1;
+static ucontext_t scheduler, contexts[COUNT];
+static int waiting_at[COUNT];
+static bool votes, outcome;
+static void (*body)();
+
+static void wait_at(int line) {
+    waiting_at[threadIdx.x] = line;
+    swapcontext(&contexts[threadIdx.x], &scheduler);
+}
+
+static void serve() {
+    for (;;) {
+        body();
+        wait_at(FINISHED);
+    }
+}
+
+// Returns whether all threads of each block met at the same barriers.
+static bool run(unsigned blocks, unsigned seed, char* stacks, unsigned stack_bytes) {
+    for (int t = 0; t < COUNT; ++t) {
+        getcontext(&contexts[t]);
+        contexts[t].uc_stack = {stacks + t * stack_bytes, 0, stack_bytes};
+        makecontext(&contexts[t], serve, 0);
+    }
+    gridDim.x = blocks;
+    bool reversed = seed % 2;
+    for (unsigned block = 0; block < blocks; ++block) {
+        blockIdx.x = reversed ? blocks - 1 - block : block;
+        __builtin_memset(__start_shared_memory, 0xff, __stop_shared_memory - __start_shared_memory);
+        do {
+            seed = seed * 1664525 + 1013904223;
+            outcome = votes, votes = false;
+            for (unsigned turn = 0; turn < COUNT; ++turn) {
+                threadIdx.x = (turn * (seed >> 24 | 1) + (seed >> 16)) % COUNT;
+                swapcontext(&scheduler, &contexts[threadIdx.x]);
+            }
+            for (int line : waiting_at)
+                if (line != waiting_at[0]) return false;
+        } while (waiting_at[0] != FINISHED);
+    }
+    return true;
+}
+}  // namespace fibers
+
+static bool barrier(int line, bool vote) {
+    fibers::votes |= vote;
+    fibers::wait_at(line);
+    return fibers::outcome;
+}
+
+// Goes after the kernels' source, where `Arguments` is known.
+#define LAUNCHER                                                                                  \
+    extern "C" const unsigned argument_bytes = sizeof(Arguments);                                 \
+    extern "C" bool launch(void (*kernel)(Arguments), const void* given, unsigned blocks,         \
+                           unsigned seed, char* stacks, unsigned stack_bytes) {                   \
+        static void (*chosen)(Arguments);                                                         \
+        static Arguments arguments;                                                               \
+        chosen = kernel;                                                                          \
+        __builtin_memcpy(&arguments, given, sizeof arguments);                                    \
+        fibers::body = [] { chosen(arguments); };                                                 \
+        return fibers::run(blocks, seed, stacks, stack_bytes);                                    \
+    }
