@@ -1,4 +1,4 @@
-"""The table of gradient rules, and the walk that applies it from a model's output to its weights."""
+"""The table of gradient rules, and the walk that applies it from an output to the weights."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -99,7 +99,7 @@ def differentiate(
     active = set(weights)
     for node in nodes:
         if not active.isdisjoint(reads(node)):
-            active.update(y for y in node.outputs if y.dtype is None or y.dtype.is_floating_point())
+            active.update(y for y in node.outputs if _carries_gradient(node, y))
     rules = {node: GRADIENTS.get(node.op_type) if node.domain == "" else None for node in nodes}
     rules |= own_rules or {}
 
@@ -116,6 +116,11 @@ def differentiate(
         if (rule := rules[node]) is not None and any(y in tape.gradients for y in node.outputs):
             _apply(tape, node, rule)
     return tape
+
+
+def _carries_gradient(node: ir.Node, value: ir.Value) -> bool:
+    """Integers end a gradient, but quantised ones stand for floats: they must be refused."""
+    return value.dtype is None or value.dtype.is_floating_point() or "Quantize" in node.op_type
 
 
 def _apply(tape: Tape, node: ir.Node, rule: Rule) -> None:

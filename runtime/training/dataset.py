@@ -1,0 +1,67 @@
+"""Samples in shuffled batches of one size, read from disk as they are needed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from normfold.runtime.batching import plan
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.interface import Array, Samples, TensorSpec
+from normfold.runtime.samples.read import row_names
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The first `fresh` samples are new. The rest fill a short last batch with earlier ones."""
+
+    indices: Array
+    fresh: int
+
+
+def batches(order: Array, size: int) -> Iterator[Batch]:
+    for start in range(0, len(order), size):
+        indices = order.take(range(start, start + size), mode="wrap")
+        yield Batch(indices, min(size, len(order) - start))
+
+
+class Dataset:
+    """One run of the model takes `per_run` samples, as inputs of the given `shapes`.
+
+    Inputs that are the same for every sample are `common`.
+    """
+
+    def __init__(self, specs: Sequence[TensorSpec], samples: Samples) -> None:
+        runs = plan(specs, samples, 1)
+        self.count, self.per_run = runs.count, max(runs.size, 1)
+        self.first_run = runs.batch(0).feeds
+        self.shapes = {name: array.shape for name, array in self.first_run.items()}
+        self.common = {n: self.first_run[n] for n, step in runs.steps.items() if step == "whole"}
+        self.rows = {name: samples[name] for name in runs.steps if name not in self.common}
+        for name, rows in self.rows.items():
+            if rows.shape[0] != self.count:
+                raise NormfoldError(
+                    f"Input '{name}' has {rows.shape[0]} rows for {self.count} samples. "
+                    "Give each input one row a sample."
+                )
+        for name, array in self.common.items():
+            if not np.isfinite(array).all():
+                raise NormfoldError(f"Input '{name}' holds NaN or infinity.")
+
+    def batch_size(self, wanted: int, available: int) -> int:
+        """The nearest that is a whole number of runs."""
+        return -(-min(wanted, available) // self.per_run) * self.per_run
+
+    def read(self, indices: Array) -> dict[str, Array]:
+        feeds = {name: np.asarray(rows[indices]) for name, rows in self.rows.items()}
+        for name, array in feeds.items():
+            if not (sound := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+                culprit = self.name(indices[sound.argmin()])
+                raise NormfoldError(
+                    f"Input '{name}' holds NaN or infinity in {culprit}. Remove or repair it."
+                )
+        return feeds
+
+    def name(self, index: int) -> str:
+        files = row_names(self.rows)
+        return f"sample {index}" + (f" ('{files[index]}')" if files else "")

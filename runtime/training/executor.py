@@ -1,0 +1,214 @@
+"""Running a graph over a batch: our own calls see all of it, ONNX Runtime one chunk at a time.
+
+The graph is cut at the calls, and each stretch between two is a session. The graph's shapes are
+those of one chunk, so a model with a fixed batch size runs unchanged, whatever the batch. Chunks
+run side by side on our threads, which leaves no pool of ONNX Runtime's to spin against the
+kernels. Every tensor that outlives its stretch has a fixed place, bound once.
+"""
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import IR_VERSION
+from normfold.runtime.interface import Array
+from normfold.runtime.ort import reason, session_options
+from normfold.runtime.training.buffers import Buffer, allocate
+from normfold.runtime.training.gradients import reads
+from normfold.runtime.training.tape import shape
+
+Call = Callable[..., None]
+"""Takes the arrays of its node's inputs, less the shared ones, then that of its output if read.
+
+The output may be the very array of an input.
+"""
+
+MAX_WORKERS = 8
+"""Each holds its own copy of a stretch's weight gradients. Further cores join the sessions."""
+
+_INLINE_BYTES = 1024
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The caller fills `inputs` before it runs and may read `outputs` until the next one does."""
+
+    inputs: Sequence[ir.Value]
+    nodes: Sequence[ir.Node]
+    outputs: Sequence[ir.Value]
+
+
+@dataclass(eq=False)
+class _Step:
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    outputs: list[ir.Value] = field(default_factory=list)
+
+
+class Executor:
+    """`shared` arrays are read by every chunk as they are at that time. Each value in `totals`
+    is summed over the chunks into its array. All other arrays are [chunk, *the value's shape].
+    """
+
+    def __init__(
+        self,
+        phases: Sequence[Phase],
+        opsets: Mapping[str, int],
+        chunks: int,
+        calls: Mapping[ir.Node, Call],
+        shared: Mapping[ir.Value, Array],
+        totals: Mapping[ir.Value, Array],
+    ) -> None:
+        self._opsets, self._chunks, self._calls = opsets, chunks, calls
+        self._shared, self._totals = shared, totals
+        self._workers = min(chunks, cores(), MAX_WORKERS)
+        self._pool = ThreadPoolExecutor(self._workers)
+        self._buffers: dict[ir.Value, Buffer] = {}
+        steps = [_cut(phase.nodes, calls) for phase in phases]
+        self._place(phases, steps)
+        self._phases = [[self._compile(step) for step in part] for part in steps]
+
+    def __getitem__(self, value: ir.Value) -> Array:
+        return self._buffers[value].array
+
+    def run(self, phase: int) -> None:
+        for step in self._phases[phase]:
+            step()
+
+    def _place(self, phases: Sequence[Phase], steps: Sequence[Sequence[_Step]]) -> None:
+        """Find what each step must hand on, and for how long, and give it memory."""
+        timeline: list[_Step] = []
+        born: dict[ir.Value, int] = {}
+        last: dict[ir.Value, int] = {}
+        for phase, part in zip(phases, steps, strict=True):
+            timeline.append(_Step([], []))  # The caller's turn.
+            for value in phase.inputs:
+                born[value] = last[value] = len(timeline) - 1
+            for step in part:
+                last |= dict.fromkeys(step.inputs, len(timeline))
+                born |= {value: len(timeline) for node in step.nodes for value in node.outputs}
+                timeline.append(step)
+            last |= dict.fromkeys(phase.outputs, len(timeline))
+
+        for value, time in born.items():
+            if value not in last and value not in self._totals:
+                continue
+            step = timeline[time]
+            step.outputs.append(value)
+            # A total has a running sum and a scratch array for each worker.
+            lead = (self._workers, 2) if value in self._totals else (self._chunks,)
+            sizes = (*lead, *shape(value))
+            assert value.dtype is not None
+            buffer = Buffer(sizes, value.dtype.numpy(), time, time)
+            if step.nodes and step.nodes[0] in self._calls:
+                spent = (self._buffers.get(v) for v in step.inputs[::-1] if last[v] == time)
+                buffer = next((b for b in spent if b and b.shape == sizes), buffer)
+            buffer.last = last.get(value, time)
+            self._buffers[value] = buffer
+        allocate(list(dict.fromkeys(self._buffers.values())))
+
+    def _compile(self, step: _Step) -> Callable[[], None]:
+        if (call := self._calls.get(step.nodes[0])) is not None:
+            arrays = [self[v] for v in (*step.inputs, *step.outputs) if v not in self._shared]
+            return lambda: call(*arrays)
+
+        workers, chunks = self._workers, self._chunks
+        session = _session(step, self._opsets, max(cores() // workers, 1))
+        bindings = [self._bind(session, step, chunk) for chunk in range(chunks)]
+        totals = [(self._totals[v], self[v]) for v in step.outputs if v in self._totals]
+
+        def work(worker: int) -> None:
+            for chunk in range(worker, chunks, workers):
+                try:
+                    session.run_with_iobinding(bindings[chunk])
+                except Exception as error:  # Its exceptions have no base class of their own.
+                    message = f"The model fails on these inputs: {reason(error)}."
+                    raise NormfoldError(message) from error
+                for _, sums in totals if chunk >= workers else ():
+                    with np.errstate(all="ignore"):
+                        sums[worker, 0] += sums[worker, 1]
+
+        pool = self._pool
+
+        def run() -> None:
+            others = [pool.submit(work, worker) for worker in range(1, workers)]
+            work(0)
+            for other in others:
+                other.result()
+            for total, sums in totals:
+                np.sum(sums[:, 0], axis=0, out=total)
+
+        return run
+
+    def _bind(self, session: ort.InferenceSession, step: _Step, chunk: int) -> ort.IOBinding:
+        binding = session.io_binding()
+        for bind, values in (
+            (binding.bind_input, step.inputs),
+            (binding.bind_output, step.outputs),
+        ):
+            for value in values:
+                if value in self._shared:
+                    array = self._shared[value]
+                elif value in self._totals:
+                    array = self[value][chunk % self._workers, int(chunk >= self._workers), ...]
+                else:
+                    array = self[value][chunk, ...]
+                bind(value.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        return binding
+
+
+def _cut(nodes: Sequence[ir.Node], calls: Collection[ir.Node]) -> list[_Step]:
+    steps = []
+    for _, group in groupby(nodes, lambda node: node if node in calls else None):
+        stretch = list(group)
+        made = {value for node in stretch for value in node.outputs}
+        read = dict.fromkeys(value for node in stretch for value in reads(node))
+        steps.append(_Step(stretch, [v for v in read if v not in made and v.const_value is None]))
+    return steps
+
+
+def _session(step: _Step, opsets: Mapping[str, int], threads: int) -> ort.InferenceSession:
+    """Frozen weights are constants here, which ONNX Runtime repacks for its fastest kernels."""
+    empty = ir.Graph(inputs=(), outputs=(), nodes=(), opset_imports=dict(opsets), name="stretch")
+    proto = ir.to_proto(ir.Model(empty, ir_version=IR_VERSION))
+    graph = proto.graph
+    graph.node.extend(map(ir.serde.serialize_node, step.nodes))
+    graph.input.extend(map(ir.serde.serialize_value, step.inputs))
+    graph.output.extend(map(ir.serde.serialize_value, step.outputs))
+
+    options = session_options(optimise=True, threads=threads)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False  # Each of the many sessions would keep its own peak.
+    options.enable_mem_pattern = False
+    large = {}
+    for value in dict.fromkeys(value for node in step.nodes for value in reads(node)):
+        if (tensor := value.const_value) is None:
+            continue
+        entry = graph.initializer.add()
+        if tensor.nbytes > _INLINE_BYTES and tensor.dtype in (ir.DataType.FLOAT, ir.DataType.INT32):
+            # A session keeps the bytes of its model, so weights go round them.
+            entry.dims.extend(tensor.shape.numpy())
+            entry.data_type, entry.data_location = tensor.dtype, entry.EXTERNAL
+            entry.external_data.add(key="location", value="memory")
+            large[value.name] = ort.OrtValue.ortvalue_from_numpy(
+                np.ascontiguousarray(tensor.numpy())
+            )
+        else:
+            ir.serde.serialize_tensor_into(entry, tensor)
+        entry.name = value.name
+    options.add_external_initializers(list(large), list(large.values()))
+    try:
+        return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise NormfoldError(f"ONNX Runtime cannot load the model: {reason(error)}.") from error

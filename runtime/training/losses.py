@@ -1,0 +1,147 @@
+"""Losses, and the labels that each accepts."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.interface import Array, format_shape
+from normfold.runtime.training.tape import attribute, operands, shape
+
+LossName = Literal["cross-entropy", "squared-error"]
+
+_REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_SUM_TOLERANCE = 1e-2
+
+
+@dataclass(frozen=True)
+class Head:
+    """What made probabilities of the logits: a softmax over so many `classes`, or a sigmoid."""
+
+    classes: int | None = None
+    sigmoid: bool = False
+
+
+def expose_logits(output: ir.Value) -> Head:
+    """Take a final softmax or sigmoid out of the graph, and the logarithm of one too."""
+    logarithms: list[ir.Node] = []
+    node = output.producer()
+    while node is not None and node.op_type in (*_REARRANGING, "Log"):
+        logarithms += [node] * (node.op_type == "Log")
+        node = operands(node)[0].producer()
+    if node is None or node.op_type not in ("LogSoftmax", "Sigmoid", "Softmax"):
+        return Head()
+    if node.op_type == "Sigmoid":
+        head = Head(sigmoid=True)
+    else:
+        head = Head(classes=shape(node.outputs[0])[attribute(node, "axis", -1)])
+    for skipped in (node, *logarithms):
+        skipped.op_type = "Identity"
+        skipped.attributes.clear()
+    return head
+
+
+@dataclass(frozen=True)
+class Score:
+    """One value for each sample. `accuracy` is None where labels are not classes."""
+
+    loss: Array
+    accuracy: Array | None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A sample's output has the given `sizes`, with its classes along `axis`, if it has any.
+
+    Labels are class numbers if `indexed`, and otherwise have the output's sizes.
+    """
+
+    kind: Literal["softmax", "sigmoid", "squares"]
+    sizes: tuple[int, ...]
+    axis: int | None
+    indexed: bool
+    weight: float
+
+    def fault(self, labels: Array) -> tuple[int, str] | None:
+        """The first of these samples whose label cannot be used, and why."""
+        flat = labels.reshape(len(labels), -1).astype(np.float64)
+        if self.indexed:
+            classes = self.sizes[self.axis or 0]
+            bad = ~((flat >= 0) & (flat < classes) & (flat == np.floor(flat)))
+            rule = f"the model's {classes} classes are the whole numbers from 0 to {classes - 1}"
+        elif self.kind == "squares":
+            bad, rule = ~np.isfinite(flat), "targets must be finite"
+        else:
+            bad = ~((flat >= 0) & (flat <= 1))
+            rule = "cross-entropy takes probabilities; for other targets use --loss squared-error"
+        if bad.any():
+            return int(bad.any(1).argmax()), f"holds {flat[bad][0]:g}, but {rule}"
+        if self.kind == "softmax" and not self.indexed:
+            sums = flat.reshape(-1, *self.sizes).sum(1 + (self.axis or 0)).reshape(len(flat), -1)
+            if (bad := abs(sums - 1) > _SUM_TOLERANCE).any():
+                return int(bad.any(1).argmax()), f"sums to {sums[bad][0]:g} over the classes, not 1"
+        return None
+
+    def __call__(self, output: Array, labels: Array) -> tuple[Score, Array]:
+        """The score, and the gradient of the batch's mean loss by the output."""
+        count, axis = len(output), 1 + (self.axis or 0)
+        y = output.reshape(count, *self.sizes)
+        if self.indexed:
+            classes = np.arange(y.shape[axis]).reshape(-1, *[1] * (y.ndim - axis - 1))
+            labels = labels.reshape(*y.shape[:axis], 1, *y.shape[axis + 1 :]) == classes
+        target = labels.reshape(y.shape).astype(np.float32)
+
+        hits = None if self.axis is None else y.argmax(axis) == target.argmax(axis)
+        if self.kind == "softmax":
+            shifted = y - y.max(axis, keepdims=True)
+            log_p = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+            # A class that the model masks with −∞ costs nothing unless it is the target.
+            terms = -np.where(target > 0, target * log_p, 0).sum(axis)
+            slope = np.exp(log_p) * target.sum(axis, keepdims=True) - target
+        elif self.kind == "sigmoid":
+            terms = np.logaddexp(0, y) - target * y
+            slope = np.exp(-np.logaddexp(0, -y)) - target
+            hits = (y > 0) == (target > 0.5) if hits is None else hits
+        else:
+            terms, slope = np.square(y - target), 2 * (y - target)
+        loss = self.weight * terms.reshape(count, -1).mean(1, np.float64)
+        accuracy = None if hits is None else hits.reshape(count, -1).mean(1)
+        return Score(loss, accuracy), slope * np.float32(self.weight / terms.size)
+
+
+def choose_loss(
+    name: LossName, weight: float, head: Head | None, output: tuple[int, ...], label: Array
+) -> Loss:
+    """The loss that fits one sample's output shape and its label. Axes of size 1 do not count."""
+    sizes = tuple(size for size in output if size != 1)
+    head, label = head or Head(), label.squeeze()
+    kind: Literal["softmax", "sigmoid", "squares"] = "softmax"
+    if name == "squared-error":
+        kind = "squares"
+    elif head.sigmoid or not sizes or (len(sizes) > 1 and output[0] == 1 and label.shape == sizes):
+        kind = "sigmoid" if head.classes is None else kind  # One logit is a yes or a no.
+    axes = [
+        axis
+        for axis in dict.fromkeys([0, len(sizes) - 1, *range(len(sizes))] if sizes else [])
+        if head.classes in (None, sizes[axis])
+    ]
+    if head.classes is not None and not axes:
+        raise NormfoldError(
+            f"The final softmax over {head.classes} values matches no axis of the output, "
+            f"{format_shape(output)}. Use --loss squared-error."
+        )
+    if label.shape == sizes or (kind != "softmax" and label.shape == (math.prod(sizes),)):
+        if kind != "softmax":
+            return Loss(kind, sizes, None, False, weight)
+        ones = (axis for axis in axes if (abs(label.sum(axis) - 1) <= _SUM_TOLERANCE).all())
+        return Loss(kind, sizes, next(ones, axes[0]), False, weight)
+    for axis in axes:
+        if label.shape == sizes[:axis] + sizes[axis + 1 :]:
+            return Loss(kind, sizes, axis, True, weight)
+    raise NormfoldError(
+        f"A sample's output has shape {format_shape(output)} and its label "
+        f"{format_shape(label.shape)}. Give class numbers, or targets of the output's shape."
+    )
