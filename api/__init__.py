@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from normfold.converter.convert import convert as convert
     from normfold.converter.coreml.options import CoreMLOptions as CoreMLOptions
+    from normfold.converter.coreml.options import ImageInput as ImageInput
+    from normfold.converter.coreml.options import SizeRange as SizeRange
     from normfold.converter.parity.results import Parity as Parity
     from normfold.converter.parity.verify import verify as verify
     from normfold.converter.reports import ConversionReport as ConversionReport
@@ -35,6 +37,7 @@ _HOMES = {
     "ConversionReport": "converter.reports",
     "CoreMLOptions": "converter.coreml.options",
     "Gradients": "runtime.layer.state",
+    "ImageInput": "converter.coreml.options",
     "ImageOptions": "runtime.samples.options",
     "Neuron": "runtime.neurons",
     "NormfoldError": "runtime.errors",
@@ -42,6 +45,7 @@ _HOMES = {
     "ParityError": "converter.reports",
     "SGD": "runtime.layer.optimizers",
     "Session": "runtime.session",
+    "SizeRange": "converter.coreml.options",
     "State": "runtime.layer.state",
     "Statistics": "runtime.layer.state",
     "adapt": "converter.tuning",

@@ -67,8 +67,8 @@ def file_size(size: int) -> str:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on stderr, if that is a terminal. Call what it yields with (done, total)."""
+def progress(label: str) -> Iterator[Callable[..., None]]:
+    """A bar on stderr, if that is a terminal. Call what it yields with (done, total[, label])."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -83,4 +83,6 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task(printable(label), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total, text=label: bar.update(
+            task, completed=done, total=total, description=printable(text)
+        )

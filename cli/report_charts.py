@@ -7,11 +7,11 @@ from html import escape
 
 from normfold.cli.output import printable
 from normfold.cli.parity_text import number
+from normfold.converter.half.limits import LARGEST, SMALLEST_NORMAL
 from normfold.converter.parity.results import LayerParity
 
 _WIDTH, _HEIGHT = 960, 236
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 950, 28, 212
-_HALF_MAX, _HALF_TINY = 65504.0, 2.0**-14
 
 
 @dataclass(frozen=True)
@@ -86,18 +86,17 @@ def error_chart(layers: Sequence[LayerParity]) -> str:
 
 def range_chart(layers: Sequence[LayerParity]) -> str:
     peaks = [peak for layer in layers for peak in (layer.reference_peak, layer.candidate_peak)]
-    axes = _axes(len(layers), [*peaks, _HALF_MAX * 3, _HALF_TINY], lowest=-12)
-    top, bottom = axes.y(_HALF_MAX), axes.y(_HALF_TINY)
-    marks = [
-        f'<rect class="band" x="{_LEFT}" y="{top}" width="{_RIGHT - _LEFT}" height="{bottom - top}"/>'
-    ]
+    axes = _axes(len(layers), [*peaks, LARGEST * 3, SMALLEST_NORMAL], lowest=-12)
+    top, bottom = axes.y(LARGEST), axes.y(SMALLEST_NORMAL)
+    size = f'width="{_RIGHT - _LEFT}" height="{bottom - top:.1f}"'
+    marks = [f'<rect class="band" x="{_LEFT}" y="{top}" {size}/>']
     for y, text in ((top, "65504: float16 overflows"), (bottom, "6.1e-5: float16 loses digits")):
         marks.append(f'<line class="limit" x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/>')
         marks.append(f'<text x="{_RIGHT}" y="{y - 4}" text-anchor="end">{text}</text>')
     for index, layer in enumerate(layers):
         ours, theirs = layer.reference_peak, layer.candidate_peak
         hint = f"{layer.node}: {ours:.3g} in the reference, {theirs:.3g} in the candidate"
-        outside = theirs > _HALF_MAX or (theirs < _HALF_TINY and ours > 0)
+        outside = theirs > LARGEST or (theirs < SMALLEST_NORMAL and ours > 0)
         marks.append(axes.dot(index, ours, "other", hint))
         marks.append(axes.dot(index, theirs, "bad" if outside else "main", hint))
     legend = [

@@ -88,7 +88,7 @@ def _changes(candidate: Path) -> Iterator[str]:
     yield "<h2>Folded and repaired</h2>"
     if (changes := recorded_changes(model)) is None:
         left = sum(node.op_type == "BatchNormalization" for node in model.graph.all_nodes())
-        yield f"<p>The candidate has no record of its conversion. It holds {count(left, 'norm')}.</p>"
+        yield f"<p>The candidate has no record of its conversion. Norms in it: {left}.</p>"
         return
     norms, repairs = changes
     folded = sum(norm.folded for norm in norms)

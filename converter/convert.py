@@ -18,6 +18,7 @@ from normfold.converter.edits import make_names_unique
 from normfold.converter.fold.fold import fold
 from normfold.converter.half.estimate import norm_statistics
 from normfold.converter.half.narrow import narrow
+from normfold.converter.half.operands import remember_float32_ops
 from normfold.converter.half.report import HalfReport
 from normfold.converter.importing.options import ImportOptions
 from normfold.converter.importing.source import Source, open_source
@@ -39,8 +40,8 @@ from normfold.runtime import lineage
 from normfold.runtime.emulation import HALVES, dtypes, retype, uses_half
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath, check_output, staged
-from normfold.runtime.interface import Samples, input_specs
-from normfold.runtime.models import is_coreml
+from normfold.runtime.interface import Samples, format_shape, input_specs
+from normfold.runtime.models import is_coreml, usual_shapes
 from normfold.runtime.onnx_file import data_files
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource
@@ -74,6 +75,7 @@ def convert(
     epsilon: float | None = None,
     weights: StrPath | None = None,
     trust: bool = False,
+    axis: int | None = None,
     example_inputs: Any = None,
     progress: Progress | None = None,
 ) -> ConversionReport:
@@ -85,7 +87,15 @@ def convert(
     """
     groups = ([item] if isinstance(item, str | os.PathLike) else item for item in outputs)
     paths = check_outputs([path for group in groups for path in group], [source, inputs, weights])
-    importing = ImportOptions(layer, neuron, epsilon, weights, trust, example_inputs)
+    importing = ImportOptions(
+        layer=layer,
+        neuron=neuron,
+        epsilon=epsilon,
+        axis=axis,
+        weights=weights,
+        trust=trust,
+        example_inputs=example_inputs,
+    )
     opened = open_source(source, importing, as_shapes(shape))
     settings = Settings(precision, keep_norms, check, coreml or CoreMLOptions(), images, progress)
     return _export(opened, paths, inputs, as_shapes(shape), settings)
@@ -186,8 +196,23 @@ def _reference(model: ir.Model, source: Source) -> Subject:
 
 def _prepare(model: ir.Model, path: Path, settings: Settings) -> list[str]:
     if is_coreml(path) or settings.precision == "fp32":
+        remember_float32_ops(model)
         retype(model, _TO_FLOAT32)
-    return prepare(model, settings.coreml) if is_coreml(path) else []
+    if not is_coreml(path):
+        return []
+    flexible, notes = settings.coreml.enumerated or settings.coreml.ranges, []
+    usual = usual_shapes(model)
+    free = {
+        s.name: usual[s.name] for s in input_specs(model) if s.name in usual and not s.is_static
+    }
+    if free and not flexible:
+        canonicalise(model, free)
+        notes = [
+            f"The flexible input '{name}' is fixed at its default, {format_shape(shape)}; "
+            "keep a choice with --enumerate or --range."
+            for name, shape in free.items()
+        ]
+    return notes + prepare(model, settings.coreml)
 
 
 def _write(
@@ -251,9 +276,9 @@ class _Check:
         candidate = as_candidate(draft)
         shapes = [self.shapes]
         if is_coreml(draft):
-            names = [spec.name for spec in candidate.session.inputs]
-            trials = self.settings.coreml.trial_shapes(names)
-            shapes = [{**self.shapes, **trial} for trial in trials] or shapes
+            interfaces = match_interfaces(self.reference.model, candidate.model)
+            trials = self.settings.coreml.trial_shapes([s.name for s in candidate.session.inputs])
+            shapes = [{**self.shapes, **interfaces.reference_shapes(trial)} for trial in trials]
         half, progress = uses_half(candidate.model), self.settings.progress
         return Comparison(self.reference, candidate, self.samples, half, None, shapes, progress)
 

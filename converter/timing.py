@@ -11,6 +11,7 @@ from normfold.converter.parity.generated import Shapes, generate, narrowed, reso
 from normfold.runtime.batching import plan
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.interface import Array
+from normfold.runtime.models import is_coreml, read_model, usual_shapes
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.session import Progress, Session, load
@@ -81,7 +82,8 @@ def _one_run(
 ) -> dict[str, Array]:
     if inputs is not None:
         return plan(session.inputs, read_samples(inputs, session.inputs, images), 1).batch(0).feeds
-    chosen = resolve_shapes(shapes, session.inputs)
+    usual = usual_shapes(read_model(path)) if is_coreml(path) else {}
+    chosen = usual | resolve_shapes(shapes, session.inputs)
     specs = [narrowed(spec, chosen.get(spec.name)) for spec in session.inputs]
     if not (found := generate(specs, session.run, batch=1)):
         raise NormfoldError(f"No generated input runs on {path}; give --inputs or --shape.")

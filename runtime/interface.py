@@ -61,6 +61,10 @@ class TensorSpec:
     alias: str | None = None
     image: ImageSpec | None = None
 
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype} {format_shape(self.shape)}"
 

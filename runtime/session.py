@@ -9,12 +9,14 @@ import onnx_ir as ir
 
 from normfold.runtime import ort
 from normfold.runtime.batching import Batch, Plan, fits, fixed_rows, plan
+from normfold.runtime.coreml.features import check_feeds
 from normfold.runtime.emulation import uses_half
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath
 from normfold.runtime.interface import (
     Array,
     Samples,
+    Tensors,
     TensorSpec,
     class_names,
     input_specs,
@@ -162,8 +164,13 @@ def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
             f"Cannot run {path} on '{device}': {obstacle.rstrip('.')}. "
             "Leave the device out to emulate it."
         )
-    engine = "Core ML, emulated on the CPU"
-    return session_of(model, ort.exact_runner(model, rounding=True), engine, emulated=True)
+    emulate = ort.exact_runner(model, rounding=True)
+
+    def execute(feeds: Tensors) -> dict[str, Array]:
+        check_feeds(model.graph.inputs, feeds)  # What Core ML would refuse, so does its stand-in.
+        return emulate(feeds)
+
+    return session_of(model, execute, "Core ML, emulated on the CPU", emulated=True)
 
 
 def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.half.limits import LARGEST, SMALLEST_NORMAL
 from normfold.converter.parity.results import Divergence
 from normfold.runtime.graphs import label
 from normfold.runtime.interface import Array, Tensors
 
-_HALF_MAX = 65504.0
-_HALF_TINY = 2.0**-14  # The smallest normal number; below it precision is lost.
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _NORM = "BatchNormalization"
 _EXPLAINED = 0.15  # The share of a difference that a fit may leave over.
@@ -79,20 +78,22 @@ def _out_of_range(evidence: Evidence, half: bool) -> Finding | None:
     lost = any(np.isinf(a).any() for node in evidence.twins for a in _parameters(node))
     for node in reversed(evidence.nodes):
         top = max((np.abs(a).max() for a in _parameters(node)), default=0)
-        if lost and top > _HALF_MAX:
+        if lost and top > LARGEST:
             return node, "overflow", f"a parameter is {top:.3g}, and float16 ends at 65504"
-    if infinite and peak > _HALF_MAX:
+    if infinite and peak > LARGEST:
         return producer, "overflow", f"its values reach {peak:.3g}, and float16 ends at 65504"
-    if np.sqrt(np.mean(np.square(expected, dtype=np.float64))) < _HALF_TINY and peak > 0:
+    if np.sqrt(np.mean(np.square(expected, dtype=np.float64))) < SMALLEST_NORMAL and peak > 0:
         return producer, "underflow", f"its values are at most {peak:.3g}, too small for float16"
     for node in reversed(evidence.nodes):
         if node.op_type == _NORM and (variance := _stored(node.inputs[4])) is not None:
             least = variance.min() + _epsilon(node)
-            if least < _HALF_TINY / 8 and any(twin.op_type == _NORM for twin in evidence.twins):
+            if least < SMALLEST_NORMAL / 8 and any(
+                twin.op_type == _NORM for twin in evidence.twins
+            ):
                 return node, "underflow", f"variance plus epsilon is {least:.3g} in one channel"
     for twin in (twin for twin in evidence.twins if twin.op_type in (*_LINEAR, "Mul")):
         weight = next(_parameters(twin), None)
-        if weight is not None and np.abs(weight).max() < _HALF_TINY / 8 and peak > 0:
+        if weight is not None and np.abs(weight).max() < SMALLEST_NORMAL / 8 and peak > 0:
             return _main(evidence), "underflow", "its weights are too small for float16"
     if infinite or lost:
         return _main(evidence), "overflow", "a weight or partial result passes float16's 65504"

@@ -39,17 +39,13 @@ _DRAWS: tuple[Draw, ...] = (
 def resolve_shapes(shapes: Shapes, specs: Sequence[TensorSpec]) -> dict[str, tuple[int, ...]]:
     """The user's shapes by input name. The key "" means the only input that could be meant."""
     names = {spec.alias: spec.name for spec in specs} | {spec.name: spec.name for spec in specs}
-    free = [spec.name for spec in specs if not _is_static(spec)]
+    free = [spec.name for spec in specs if not spec.is_static]
     if len(specs) == 1 or len(free) == 1:
         names[""] = free[0] if free else specs[0].name
     for name in shapes.keys() - names.keys():
         problem = f"There is no input '{name}'" if name else "Say which input --shape is for"
         raise NormfoldError(f"{problem}: the model takes {'; '.join(map(str, specs))}.")
     return {names[name]: tuple(shape) for name, shape in shapes.items()}
-
-
-def _is_static(spec: TensorSpec) -> bool:
-    return spec.shape is not None and all(isinstance(size, int) for size in spec.shape)
 
 
 def narrowed(spec: TensorSpec, shape: Sequence[int | str | None] | None) -> TensorSpec:

@@ -1,7 +1,8 @@
 """Matching the inputs and outputs of two models, and feeding both the same thing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,24 +18,37 @@ from normfold.runtime.interface import (
     input_specs,
     output_specs,
 )
+from normfold.runtime.samples.fitting import channel_axis
+from normfold.runtime.samples.folders import is_image
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import SampleSource, read_samples
+from normfold.runtime.samples.read import SampleSource, read_samples, row_names
 from normfold.runtime.samples.rows import LazyRows
 
 Pairs = list[tuple[TensorSpec, TensorSpec | None]]
 
 
+def in_layout_of(spec: TensorSpec, other: TensorSpec) -> tuple[int | str | None, ...] | None:
+    """The other's shape, with its channels where `spec` has them: an image has them first."""
+    if (shape := other.shape) is None or len(shape) < 3:
+        return shape
+    if other.image is not None and channel_axis(spec) == -1:
+        return (*shape[:-3], *shape[-2:], shape[-3])
+    if spec.image is not None and channel_axis(other) == -1:
+        return (*shape[:-3], shape[-1], *shape[-3:-1])
+    return shape
+
+
 def _compatible(a: TensorSpec, b: TensorSpec) -> bool:
     """Whether one array could have both shapes, leading axes of one or of free size aside."""
-    if a.shape is None or b.shape is None:
+    if a.shape is None or (theirs := in_layout_of(a, b)) is None:
         return True
-    short, long = sorted((a.shape, b.shape), key=len)
+    short, long = sorted((a.shape, theirs), key=len)
     short = (1,) * (len(long) - len(short)) + short
     agree = all(
         x == y or not (isinstance(x, int) and isinstance(y, int))
         for x, y in zip(short[1:], long[1:], strict=True)
     )
-    return agree or [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
+    return agree or [n for n in a.shape if n != 1] == [n for n in theirs if n != 1]
 
 
 def _pair(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Pairs:
@@ -62,22 +76,28 @@ class Interfaces:
     inputs: Pairs
     outputs: Pairs
 
-    @property
-    def sample_specs(self) -> list[TensorSpec]:
-        """The reference's inputs; one is an image where either model takes an image."""
-        return [
-            replace(spec, image=spec.image or other.image, alias=spec.alias or other.name)
-            if other is not None
-            else spec
-            for spec, other in self.inputs
-        ]
-
     def read(self, inputs: SampleSource, images: ImageOptions | None) -> Samples:
         """Samples for the reference. Pixels get the preprocessing of the candidate's image input,
         unless `images` gives another."""
-        if images is not None and images.normalises:
-            return read_samples(inputs, [spec for spec, _ in self.inputs], images)
-        return self._mapped(read_samples(inputs, self.sample_specs, images), 0)
+        specs, images = [spec for spec, _ in self.inputs], images or ImageOptions()
+        wanted = [
+            other.image for spec, other in self.inputs if other and other.image and not spec.image
+        ]
+        if images.normalises or not wanted:
+            return read_samples(inputs, specs, images)
+        pixels = ImageOptions(images.resize, scale=1.0)
+        samples = read_samples(inputs, specs, pixels)
+        if wanted[0].layout == "BGR" and any(map(is_image, row_names(samples) or ())):
+            samples = read_samples(inputs, specs, replace(pixels, bgr=True))
+        return self._mapped(samples, 0)
+
+    def reference_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[Any, ...]]:
+        """Shapes of the candidate's inputs, as the reference takes them."""
+        return {
+            spec.name: in_layout_of(spec, replace(other, shape=tuple(shapes[other.name]))) or ()
+            for spec, other in self.inputs
+            if other is not None and other.name in shapes
+        }
 
     def for_candidate(self, samples: Samples) -> Samples:
         """The samples for a candidate whose inputs differ only in being images."""
@@ -88,7 +108,11 @@ class Interfaces:
             rows = samples[spec.name]
             if other is None or other.image is None or spec.image is not None:
                 return rows
-            return LazyRows(rows.shape, spec.dtype, lambda i: _both(rows[i], spec, other)[side])
+            shape = _both(rows[:1], spec, other)[side].shape[1:]
+            dtype = (spec, other)[side].dtype
+            return LazyRows(
+                (rows.shape[0], *shape), dtype, lambda i: _both(rows[i], spec, other)[side]
+            )
 
         return {spec.name: mapped(spec, other) for spec, other in self.inputs}
 
@@ -117,6 +141,8 @@ def match_interfaces(reference: ir.Model, candidate: ir.Model) -> Interfaces:
 def _both(array: Array, spec: TensorSpec, other: TensorSpec) -> tuple[Array, Array]:
     ours = theirs = array
     if (image := spec.image or other.image) is not None:
+        if channel_axis(spec) == -1:
+            array = np.moveaxis(array, -1, -3)
         pixels = _pixels(array, image, tensors_too=spec.image is None)
         ours, theirs = _seen_by(spec, pixels, image), _seen_by(other, pixels, image)
     return ours.astype(spec.dtype, copy=False), theirs.astype(other.dtype, copy=False)
@@ -138,7 +164,7 @@ def _pixels(array: Array, image: ImageSpec, tensors_too: bool) -> Array:
 def _seen_by(spec: TensorSpec, pixels: Array, image: ImageSpec) -> Array:
     if spec.image is None:
         tensor: Array = pixels * _per_channel(image.scale) + _per_channel(image.bias)
-        return tensor
+        return np.moveaxis(tensor, -3, channel_axis(spec))
     return pixels if spec.image.layout == image.layout else np.flip(pixels, -3)
 
 

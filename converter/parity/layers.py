@@ -19,9 +19,10 @@ from normfold.converter.parity.metric import FLOAT32_TOLERANCE, squeezed
 from normfold.converter.parity.results import Divergence, LayerParity
 from normfold.converter.parity.tensors import Pair, activations, floats, pair_tensors, segment
 from normfold.converter.parity.trials import Subject, Trial, Trials
+from normfold.runtime.batching import plan
 from normfold.runtime.emulation import widen
 from normfold.runtime.graphs import label
-from normfold.runtime.interface import Array, Tensors
+from normfold.runtime.interface import Array, Tensors, TensorSpec
 from normfold.runtime.ort import Runner, exact_runner
 from normfold.runtime.session import Progress
 
@@ -161,6 +162,22 @@ class _Probe:
                 record.noise = max(record.noise, noise if math.isfinite(noise) else 0.0)
 
 
+def _any_batch(run: Runner, specs: Sequence[TensorSpec]) -> Runner:
+    """Let a candidate with a fixed batch size take the reference's."""
+
+    def rebatched(feeds: Tensors) -> dict[str, Array]:
+        runs = plan(specs, feeds, None)
+        results = [run(batch.feeds) for batch in runs]
+        if len(runs) == 1 and runs.count >= runs.size:
+            return results[0]
+        joined = {n: np.concatenate([np.atleast_1d(r[n]) for r in results]) for n in results[0]}
+        return {
+            n: a[: len(a) * runs.count // (len(runs) * (runs.size or 1))] for n, a in joined.items()
+        }
+
+    return rebatched
+
+
 def compare_layers(
     reference: Subject,
     candidate: Subject,
@@ -174,7 +191,10 @@ def compare_layers(
     probe = _Probe(
         reference.model,
         exact_runner(reference.model, extra_outputs=list(ours)),
-        exact_runner(candidate.model, rounding=True, extra_outputs=list(theirs)),
+        _any_batch(
+            exact_runner(candidate.model, rounding=True, extra_outputs=list(theirs)),
+            candidate.session.inputs,
+        ),
         half,
     )
     inputs, outputs = (

@@ -28,7 +28,7 @@ class Pair:
     guessed: bool = False
 
     def to_reference(self, candidate: Array, fallback: Array) -> Array:
-        """The candidate's tensor in the reference's terms; `fallback` fills what was scaled by 0."""
+        """The candidate's tensor in the reference's terms; `fallback` fills in a scale of 0."""
         if self.link is not None:
             scale = self.link.scale
             with np.errstate(all="ignore"):

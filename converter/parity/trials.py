@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from normfold.converter.parity.generated import Shapes, generate, narrowed
-from normfold.converter.parity.interfaces import Interfaces, match_interfaces
+from normfold.converter.parity.interfaces import Interfaces, in_layout_of, match_interfaces
 from normfold.runtime.batching import Batch, fixed_rows, plan
-from normfold.runtime.interface import Array, Samples
+from normfold.runtime.interface import Array, Samples, TensorSpec
+from normfold.runtime.models import usual_shapes
 from normfold.runtime.session import Session, plan_runs
 
 
@@ -53,6 +54,17 @@ class Trials:
         return (self[index] for index in range(len(self)))
 
 
+def _to_generate(
+    spec: TensorSpec, other: TensorSpec | None, chosen: Shapes, usual: tuple[Shapes, Shapes]
+) -> TensorSpec:
+    """The reference's input, with the sizes that the user, else either model, asks for."""
+    spec = narrowed(spec, chosen.get(spec.name))
+    if other is None:
+        return narrowed(spec, usual[0].get(spec.name))
+    spec = narrowed(spec, in_layout_of(spec, narrowed(other, usual[1].get(other.name))))
+    return replace(narrowed(spec, usual[0].get(spec.name)), image=spec.image or other.image)
+
+
 def make_trials(
     reference: Subject,
     candidate: Subject,
@@ -74,11 +86,9 @@ def make_trials(
         return Trials(interfaces, False, runs.count, firsts, runs.batch)
 
     batches: list[Batch] = []
+    usual = usual_shapes(reference.model), usual_shapes(candidate.model)
     for chosen in shapes or [{}]:
-        specs = [
-            narrowed(narrowed(spec, chosen.get(spec.name)), other.shape if other else None)
-            for spec, (_, other) in zip(interfaces.sample_specs, interfaces.inputs, strict=True)
-        ]
+        specs = [_to_generate(spec, other, chosen, usual) for spec, other in interfaces.inputs]
         for feeds in generate(specs, lambda f: session.run(interfaces.feeds(f)[0])):
             batches.append(replace(plan(session.inputs, feeds, None).batch(0), feeds=feeds))
     counts = [batch.count for batch in batches]

@@ -96,7 +96,7 @@ def verify(
         None if inputs is None else interfaces.read(inputs, images),
         uses_half(ours.model) or _computes_in_half(candidate, theirs, device),
         tolerance,
-        [resolve_shapes(as_shapes(shape), interfaces.sample_specs)],
+        [resolve_shapes(as_shapes(shape), ours.session.inputs)],
         progress,
     )
     parity = comparison.outputs()
