@@ -20,7 +20,7 @@ class ImportOptions:
     layer: str | None = None
     neuron: "str | Neuron | None" = None
     epsilon: float | None = None
-    axis: int | None = None
     weights: str | os.PathLike[str] | None = None
     trust: bool = False
     example_inputs: Any = None
+    axis: int | None = None

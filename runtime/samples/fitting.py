@@ -1,6 +1,6 @@
 """Making an array of samples fit a model input: its axes, its scaling and its dtype."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +11,6 @@ from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
 
 Sizes = Sequence[int | str | None]
-
-CHANNEL_COUNTS = (1, 3, 4)
 
 
 def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str) -> LazyRows:
@@ -54,11 +52,13 @@ def _fit_axes(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
         return rows
     if wanted and _matches(shape, wanted[1:]):
         return as_one_row(rows)
-    if len(wanted) == 4:  # Grey images often come without their channel axis.
+    if len(wanted) == 4 and len(shape) >= 2 and 1 in (wanted[1], wanted[3]):
+        # Grey images come without a channel axis, or with it on the other side.
         grey = as_one_row(rows) if len(shape) == 2 else rows
-        for row_shape in ((1, *grey.shape[1:]), (*grey.shape[1:], 1)):
-            if _matches(row_shape, wanted[1:]) and wanted[1:][row_shape.index(1)] == 1:
-                return with_row_shape(grey, row_shape)
+        sides = grey.shape[1:3] if grey.shape[3:] == (1,) else grey.shape[1:]
+        row_shape = (1, *sides) if wanted[1] == 1 else (*sides, 1)
+        if _matches(row_shape, wanted[1:]):
+            return with_row_shape(grey, row_shape)
     raise NormfoldError(
         f"{what} has shape {format_shape(shape)}, but the model takes {spec}."
         + _channel_order_advice(shape, wanted)
@@ -87,7 +87,11 @@ def channel_axis(spec: TensorSpec) -> int:
     """Where an image input has its channels, counted from the end: -3 or -1."""
     if spec.image is not None or spec.shape is None or len(spec.shape) < 3:
         return -3
-    return -1 if spec.shape[-3] not in CHANNEL_COUNTS and spec.shape[-1] in CHANNEL_COUNTS else -3
+    first, last = spec.shape[-3], spec.shape[-1]
+    for channels in (3, 1, 4):  # The likeliest first, in case a side is as small.
+        if channels in (first, last):
+            return -3 if first == channels else -1
+    return -3
 
 
 def normalised(
@@ -144,5 +148,4 @@ def typed(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
             refuse(picked, np.isinf(result) & ~np.isinf(stored), f"values beyond {spec.dtype}")
         return result
 
-    fetch: Callable[[Indices], Array] = cast
-    return replace(rows, dtype=spec.dtype, fetch=fetch)
+    return replace(rows, dtype=spec.dtype, fetch=cast)

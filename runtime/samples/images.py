@@ -94,7 +94,8 @@ def _size(
     for name in names:
         with _opened(root / name) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            h, w = image.size if turned else image.size[::-1]
+            # Pillow states the size of a TIFF as it will be once turned.
+            h, w = image.size if turned and image.format != "TIFF" else image.size[::-1]
         zoom = (
             height / h if height else width / w if width else 1
         )  # One fixed side keeps the shape.

@@ -1,0 +1,75 @@
+import pytest
+
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.samples.class_names import read_class_names
+
+NAMES = ["tench, Tinca tinca", "café", 'the "hen"']
+QUOTED = ['"tench, Tinca tinca"', "café", '"the ""hen"""']
+
+
+def read(tmp_path, name, text, encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return read_class_names(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \r\r\n"])
+def test_a_list_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    assert read(tmp_path, "c.txt", newline.join([*NAMES, "", ""]), encoding) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("c.txt", "{0}\n{1}\n{2}"),
+        ("c.csv", "{0}\n{1}\n{2}\n"),
+        ("c.csv", "Class name\n{0}\n{1}\n{2}\n"),
+        ("c.csv", "{0},,\n{1},,\n{2},,\n,,\n"),
+        ("c.csv", "{0},{1},{2}\n"),
+        ("c.csv", "index,name\n0,{0}\n1,{1}\n2,{2}\n"),
+        ("c.csv", "sep=;\nMy classes;;\nlabel;id;note\n{2};3;x\n{0};1;y\n{1};2;z\n"),
+        ("c.txt", "0\t{0}\n1\t{1}\n2\t{2}\n"),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(tmp_path, name, layout):
+    assert read(tmp_path, name, layout.format(*QUOTED)) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "names"),
+    [
+        ("c.txt", "a, b\nc, d\ne, f, g\n", ["a, b", "c, d", "e, f, g"]),
+        ("c.csv", "a, b\nc, d\ne, f, g\n", ["a, b", "c, d", "e, f, g"]),
+        ("c.txt", "0, a, b\n1, c\n", ["a, b", "c"]),
+        ("c.txt", "0 cat\n1 big dog\n", ["cat", "big dog"]),
+        ("c.txt", "20 mph\n30 mph\n", ["20 mph", "30 mph"]),
+        ("c.txt", "0\n1\n2\n", ["0", "1", "2"]),
+        ("c.txt", "label\nbox\n", ["label", "box"]),
+        ("c.txt", "猫\n犬\n", ["猫", "犬"]),
+        ("c.json", '["cat", "dog"]', ["cat", "dog"]),
+        ("c.json", '{"dog": 1, "cat": 0}', ["cat", "dog"]),
+        ("c.json", '{"0": ["n01", "cat"], "1": ["n02", "dog"]}', ["cat", "dog"]),
+        ("config.json", '{"depth": 3, "id2label": {"1": "dog", "0": "cat"}}', ["cat", "dog"]),
+    ],
+)
+def test_other_layouts(tmp_path, name, text, names):
+    assert read(tmp_path, name, text) == names
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("c.txt", "", "is empty"),
+        ("c.txt", " \n\n", "no class names"),
+        ("c.txt", "a\0b\n", "damaged"),
+        ("c.xlsx", "PK\3\4", "save the names as CSV"),
+        ("c.csv", "0,cat\n2,dog\n", "has 2 where 1 should be"),
+        ("c.csv", "0,cat\n1,\n2,dog\n", "Class 1 .* has no name"),
+        ("c.csv", "chat,cat\nchien,dog\n", "which column"),
+        ("c.json", '["cat",\n]', "not valid JSON"),
+        ("c.json", '{"a": "b"}', "neither a list"),
+    ],
+)
+def test_what_is_unclear_is_refused(tmp_path, name, text, cause):
+    with pytest.raises(NormfoldError, match=cause):
+        read(tmp_path, name, text)
