@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.interface import Array
@@ -18,6 +19,13 @@ class Channels(NamedTuple):
         if (numbers == numbers[0]).all():
             return numbers[:1].reshape(())
         return numbers.reshape(-1, *[1] * (-self.axis - 1))
+
+    def largest(self, operand: Array) -> Array:
+        """The largest magnitude that each channel meets in a constant broadcast against it."""
+        sizes = np.abs(operand, dtype=np.float64)
+        if sizes.ndim >= -self.axis and sizes.shape[self.axis] == self.size:
+            return np.asarray(np.moveaxis(sizes, self.axis, 0).reshape(self.size, -1).max(axis=1))
+        return np.full(self.size, sizes.max(initial=0))
 
 
 WHOLE = Channels(-1, 1)

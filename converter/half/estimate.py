@@ -85,10 +85,10 @@ def estimate(flow: Flow, statistics: Statistics) -> Estimate:
             if peak is not None:
                 peaks[value] = np.broadcast_to(peak, flow.channels[value].size).astype(np.float64)
             return
-        if peak is not None and anchor.any() and peak.any():
+        if peak is not None and anchor.any() and 0 < peak.max() < np.inf:
             ratio = float(anchor.max() / peak.max())
             result.doubtful |= not 1 / _AGREEMENT < ratio < _AGREEMENT
-            if value in guessed and result.input_scale is None:
+            if value in guessed and layers_since[value] <= 2 and result.input_scale is None:
                 result.input_scale = ratio
         peaks[value], layers_since[value] = anchor, 0
         guessed.discard(value)
@@ -130,7 +130,7 @@ def _anchor(value: ir.Value, channels: Channels, statistics: Statistics) -> Arra
 def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array | None:
     """The peak of a node's result, given those of its operands."""
     if (layer := flow.layers.get(node)) is not None:
-        return _through_layer(layer, peaks[layer.source])
+        return _through_layer(layer, peaks[layer.source]) if layer.aligned else None
     if node.op_type in BOUNDED:
         return np.array(1.0)
     operands = [
@@ -151,7 +151,7 @@ def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array 
             part = peaks[link.source][link.sources]
             peak[link.targets] = join(peak[link.targets], part if link.paired else part.max())
     arrays = [a for slot in carried_slots(node) if (a := constant(node.inputs[slot])) is not None]
-    size = max((float(np.abs(array).max(initial=0)) for array in arrays), default=0.0)
+    size = np.max([np.zeros_like(peak), *map(flow.channels[value].largest, arrays)], axis=0)
     if node.op_type == "Clip":
         return np.minimum(peak, size) if len(arrays) == 2 else peak
     return np.asarray(join(peak, size))

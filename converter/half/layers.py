@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.half.channels import WHOLE, Channels, channels_on, rank
+from normfold.converter.half.channels import WHOLE, Channels, channels_on, rank, usual_channels
 from normfold.converter.half.constants import replace_constant
 from normfold.converter.half.norms import norm_gain, respell_norm
 from normfold.converter.half.operands import is_float
@@ -82,15 +82,11 @@ def as_layer(node: ir.Node, known: dict[ir.Value, Channels]) -> Layer | None:
         return None
 
     if node.op_type in ("Mul", "Div"):
+        gives = usual_channels(node.outputs[0]) if known[x] == WHOLE else known[x]
         with np.errstate(divide="ignore"):
-            sizes = np.abs(arrays[0], dtype=np.float64) ** (1 if node.op_type == "Mul" else -1)
-        axis = known[x].axis
-        if known[x] != WHOLE and sizes.ndim >= -axis:
-            gain = np.moveaxis(sizes, axis, 0).reshape(sizes.shape[axis], -1).max(axis=1)
-        else:
-            gain = sizes.max()
-        weights = np.broadcast_to(gain, known[x].size).reshape(-1, 1, 1, 1)
-        return Layer(node, slot, x, True, known[x], weights)
+            factors = arrays[0] if node.op_type == "Mul" else 1 / arrays[0].astype(np.float64)
+        weights = gives.largest(factors).reshape(-1, 1, 1, 1)
+        return Layer(node, slot, x, gives == known[x], gives, weights)
 
     if node.op_type == "BatchNormalization":
         if (gain := norm_gain(node)) is None:

@@ -25,6 +25,7 @@ from normfold.converter.half.operands import (
     half_outputs,
     index_arithmetic,
     inner_nodes,
+    remember_float32_ops,
     touches_floats,
     why_not_half,
 )
@@ -56,11 +57,11 @@ def narrow(model: ir.Model, samples: Samples | None, statistics: Statistics) -> 
         for value in (*graph.inputs, *graph.outputs)
         if value.dtype is not None and value.dtype in _OTHER_FLOATS
     }
-    faults = _chosen_by_source(graph)
+    remember_float32_ops(model)
     retype(model, dict.fromkeys(_OTHER_FLOATS, ir.DataType.FLOAT))
     drop_float_casts(model)
     exact = index_arithmetic(graph)
-    faults |= {node: why for node in graph.all_nodes() if (why := why_not_half(node))}
+    faults = {node: why for node in graph.all_nodes() if (why := why_not_half(node))}
     faults |= _repair_ranges(model, samples, statistics, exact.union(faults), report)
     make_names_unique(model)
     faults |= _mend_rounding(model, samples, exact.union(faults), report)
@@ -70,15 +71,6 @@ def narrow(model: ir.Model, samples: Samples | None, statistics: Statistics) -> 
     report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
     report.repairs += _finish(model, wide | exact, interface)
     return report
-
-
-def _chosen_by_source(graph: ir.Graph) -> Faults:
-    """In a model that is mostly float16 already, someone had a reason for each float32 op."""
-    types = {n: n.outputs[0].dtype for n in graph.all_nodes() if n.op_type != "Cast" and n.outputs}
-    wide = [node for node, dtype in types.items() if dtype == ir.DataType.FLOAT]
-    if len(wide) >= list(types.values()).count(ir.DataType.FLOAT16):
-        return {}
-    return dict.fromkeys(wide, "the source keeps it in float32")
 
 
 def _repair_ranges(

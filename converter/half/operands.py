@@ -12,6 +12,7 @@ from normfold.runtime.graphs import OPSET, constant
 # Operands that hold coordinates or counts, which float16 cannot hold beyond 2048.
 _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
 SIZE_READERS = ("Shape", "Size")
+_CHOSEN = "normfold.float32"
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -61,8 +62,22 @@ def touches_floats(node: ir.Node) -> bool:
     return node.op_type not in SIZE_READERS and any(map(is_float, (*node.inputs, *node.outputs)))
 
 
+def remember_float32_ops(model: ir.Model) -> None:
+    """In a model that is mostly float16 already, someone had a reason for each float32 op.
+
+    Call this before widening a model that is to be narrowed again.
+    """
+    nodes = [node for node in model.graph.all_nodes() if node.op_type != "Cast" and node.outputs]
+    wide = [node for node in nodes if is_float(node.outputs[0])]
+    if len(wide) < sum(node.outputs[0].dtype == ir.DataType.FLOAT16 for node in nodes):
+        for node in wide:
+            node.meta[_CHOSEN] = True
+
+
 def why_not_half(node: ir.Node) -> str | None:
-    """Why a node has no float16 form, whatever its numbers."""
+    """Why a node cannot be float16, whatever its numbers."""
+    if node.meta.get(_CHOSEN):
+        return "the source keeps it in float32"
     values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
     if node.domain:
         return f"{node.domain}.{node.op_type} is not a standard op"
