@@ -75,6 +75,7 @@ def retype(model: ir.Model, changes: Mapping[ir.DataType, ir.DataType]) -> None:
     def changed(kind: ir.TypeProtocol) -> ir.TypeProtocol:
         if isinstance(kind, ir.SequenceType | ir.OptionalType):
             return type(kind)(changed(kind.elem_type))
+        assert kind.dtype is not None
         return ir.TensorType(changes[kind.dtype])
 
     for graph in _scopes(model):

@@ -47,7 +47,7 @@ def replaced(value: ir.Value) -> None:
 
 
 def takes_over(value: ir.Value, old: ir.Value) -> None:
-    """Note that a value now holds what `old` held, and give it that name. `old` is to be removed."""
+    """Note that a value holds what `old`, which is to be removed, held; it takes that name."""
     value.name = old.name
     value.meta.pop(_META, None)
     if _META in old.meta:

@@ -84,6 +84,7 @@ def _sizings(specs: Sequence[TensorSpec], batch: int) -> Iterator[dict[str, tupl
 
 
 def _array(spec: TensorSpec, shape: tuple[int, ...], turn: int, rng: np.random.Generator) -> Array:
+    data: Array
     if spec.image is not None or spec.dtype == np.uint8:
         data = rng.integers(0, 256, shape)
     elif spec.dtype.kind == "b":

@@ -213,17 +213,23 @@ def _by_place(
     for name, array in actual.items():
         if name in known:
             continue
-        frontier = {known[source] for source in segment(theirs[name], known)[1]}
-        options = [
-            _through_norm(value, theirs[name], taken)
-            for value in _downstream([ours[n] for n in sorted(frontier) if n in ours], taken)
-            if _op(value) == _op(theirs[name])
-            and _alike(expected.get(str(value.name)), array)
-            and segment(value, taken)[1] == frontier
-        ]
-        names = [str(value.name) for value in options if value.name in expected]
-        if names:
-            best = min(names, key=lambda n: float(_distance(_sketch(array), _sketch(expected[n]))))
+        twin, op = theirs[name], _op(theirs[name])
+        steps, before = segment(twin, known)
+        frontier = {known[source] for source in before}
+        options = []
+        for value in _downstream([ours[n] for n in sorted(frontier) if n in ours], taken):
+            if _op(value) != op or not _alike(expected.get(str(value.name)), array):
+                continue
+            nodes, reached = segment(value, taken)
+            if (
+                reached == frontier
+                and (other := _through_norm(value, twin, taken).name) in expected
+            ):
+                repeats = [sum(node.op_type == op for node in side) for side in (nodes, steps)]
+                distance = float(_distance(_sketch(array), _sketch(expected[str(other)])))
+                options.append((abs(repeats[0] - repeats[1]), distance, str(other)))
+        if options:
+            best = min(options)[2]
             known[name], taken[best] = best, None
             yield Pair(best, name, guessed=True)
 
