@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -241,6 +242,8 @@ def _checkpoint_path(job: Job, given: StrPath | None, resume: bool) -> Path:
 
 
 def _labels(job: Job, inputs: SampleSource, labels: str | ArrayLike | None) -> Rows:
+    if labels is None and not (isinstance(inputs, str | os.PathLike) and Path(inputs).is_dir()):
+        raise NormfoldError("Name the array of --inputs that holds the labels, with --labels.")
     if labels is None or isinstance(labels, str):
         rows, _ = read_labels(inputs, labels, class_names(job.model))
     else:

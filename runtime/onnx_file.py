@@ -1,6 +1,7 @@
 """Reading an ONNX file into the IR, with its weights as arrays and its external data mapped."""
 
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,13 @@ import onnx
 import onnx_ir as ir
 
 from normfold.runtime.errors import NormfoldError
-from normfold.runtime.file_kinds import check_file, parsing, unreadable
+from normfold.runtime.file_kinds import check_file, file_kind, parsing, unreadable
 from normfold.runtime.interface import Array
 from normfold.runtime.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.onnx_structure import check_structure
 
 _WANTED = ("an ONNX model", "onnx")
+_CHECKPOINT_KINDS = ("safetensors", "hdf5", "zip", "pickle")
 _DATA_FILES = "normfold.data_files"
 _PROTOBUF_BYTES = 2**31
 _MAP_FROM_BYTES = 2**20
@@ -26,7 +28,14 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
     """
     path = Path(path)
     check_file(path)
+    if path.suffix.lower() != ".onnx" and file_kind(path) in _CHECKPOINT_KINDS:
+        raise NormfoldError(
+            f"'{path}' is not an ONNX or Core ML model. If it is a checkpoint, which has no graph, "
+            "or a PyTorch program, make a model of it with `normfold convert` first."
+        )
     if path.stat().st_size >= _PROTOBUF_BYTES:
+        if file_kind(path) != "onnx":
+            raise unreadable(path, *_WANTED)
         raise NormfoldError(
             f"'{path}' is over 2 GB, which no ONNX file can be; export it with external data."
         )
@@ -36,7 +45,9 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
         if not (proto.ir_version > 0 and proto.opset_import and proto.HasField("graph")):
             raise unreadable(path, *_WANTED)
         check_structure(proto, path)
-        model = ir.from_proto(proto)
+        # onnx only warns of a garbled "offset", and then reads another tensor's bytes.
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            model = ir.serde.deserialize_model(proto)
         model.meta[_DATA_FILES] = {}
         graphs = [model.graph, *(function.graph for function in model.functions.values())]
         for graph in graphs:
@@ -80,7 +91,7 @@ def _detach_tensors(graph: ir.Graph, path: Path, files: dict[str, Path]) -> None
     for value in graph.initializers.values():
         assert value.const_value is not None
         value.const_value = tensor = detach(value.const_value)
-        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     for node in graph:
         for name, attribute in list(node.attributes.items()):
             if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():

@@ -156,8 +156,10 @@ def _lower_neuron(
     for x in node.inputs:
         if x is None or x not in variables or not mil.is_float(variables[x]):
             continue
-        match = match_neuron(x)
-        if match is not None and len(match.nodes) > 1 and match.neuron.name in _NATIVE_NEURONS:
+        match = match_neuron(x, only_reader=False)
+        if match is None or len(match.nodes) == 1 or node not in match.nodes:
+            continue
+        if match.neuron.name in _NATIVE_NEURONS:
             done.update(match.nodes)
             return {match.output: activations.apply(match.neuron, variables[x])}
     return {}

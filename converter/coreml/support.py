@@ -44,6 +44,8 @@ def input_name(op: str, slot: int) -> str:
 
 def _obstacle(node: ir.Node) -> str | None:
     if node.domain or (lowering := LOWERINGS.get(node.op_type)) is None:
+        if not node.domain and node.op_type == "Dropout":
+            return "it is in training mode, or its mask is used"
         return "the op is not supported"
     for slot, value in enumerate(node.inputs):
         if slot in lowering.constant and value is not None and not _is_constant(value):

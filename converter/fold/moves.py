@@ -45,6 +45,8 @@ class _Search:
     def __init__(self, state: State, step: Step) -> None:
         self.state, self.graph, self.shrinks = state, step.node.graph, step.shrinks
         self.visits = 0
+        # In float16, a plain factor may be all that keeps the tensors on one side of it finite.
+        self.guards_range = step.statistics is None and not step.affine.without_shift().axes
 
     def _enter(self, depth: int) -> None:
         self.visits += 1
@@ -76,6 +78,8 @@ class _Search:
             raise Refusal("the tensor has another reader")
         if node.graph is not self.graph:
             raise Refusal("the tensor comes from outside its subgraph")
+        if depth and self.guards_range and _is_half(value) and np.abs(affine.scale).max() > 1:
+            raise Refusal("a float16 tensor on the way might overflow")
         return [Rescale(value, affine), *self._into_producer(node, value, affine, depth + 1)]
 
     def _into_producer(
@@ -145,6 +149,8 @@ class _Search:
             raise Refusal("a scale or shift that stays is in the way")
         if kind in LAYERS and (layer := self.state.layer(node)).slot == slot:
             return [self._fitting(layer.preceded_by(affine))]
+        if kind in ("Mul", "ReduceSum") and _is_half(y) and np.abs(affine.scale).min() < 1:
+            raise Refusal("a float16 tensor on the way might overflow")
         if kind in CARRIES and slot == 0:
             return self.forward(y, CARRIES[kind](node, affine, True), depth)
         if kind == "Concat":
@@ -158,6 +164,10 @@ class _Search:
         if (kind == "Mul" and not affine.shifts) or (kind in ("Add", "Sum") and not affine.scales):
             return self.forward(y, Affine.of(affine.scale, affine.shift, len(shape_of(y))), depth)
         raise _cannot_cross(node)
+
+
+def _is_half(value: ir.Value) -> bool:
+    return value.dtype == ir.DataType.FLOAT16
 
 
 def _cannot_cross(node: ir.Node) -> Refusal:

@@ -40,7 +40,10 @@ def float_constants(node: ir.Node) -> list[tuple[int, Array]]:
 def constant_fault(node: ir.Node) -> str | None:
     """Why a node's own numbers keep it from float16."""
     for name, attribute in node.attributes.items():
-        if attribute.type == ir.AttributeType.FLOAT and LARGEST < abs(attribute.as_float()) < np.inf:
+        if (
+            attribute.type == ir.AttributeType.FLOAT
+            and LARGEST < abs(attribute.as_float()) < np.inf
+        ):
             return f"its {name} of {attribute.as_float():.3g} is beyond float16"
     if node.op_type in (*_BOUNDS, *_COMPARISONS):
         return None

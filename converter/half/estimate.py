@@ -158,7 +158,16 @@ def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array 
 
 
 # How much these grow depends on how many numbers they take in, or how small a divisor gets.
-_GROWING = ("MatMul", "Div", "CumSum", "LpPool", "GlobalLpPool", "ReduceSum", "ReduceL1", "ReduceL2")
+_GROWING = (
+    "MatMul",
+    "Div",
+    "CumSum",
+    "LpPool",
+    "GlobalLpPool",
+    "ReduceSum",
+    "ReduceL1",
+    "ReduceL2",
+)
 
 
 def _through_layer(layer: Layer, peak: Array) -> Array:

@@ -11,6 +11,7 @@ from normfold.runtime.graphs import OPSET, constant
 
 # Operands that hold coordinates or counts, which float16 cannot hold beyond 2048.
 _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
+_SELF_TYPED = ("BitCast", "MelWeightMatrix")  # Their results do not follow their operands' type.
 SIZE_READERS = ("Shape", "Size")
 _CHOSEN = "normfold.float32"
 
@@ -85,7 +86,7 @@ def why_not_half(node: ir.Node) -> str | None:
         return "it works on a sequence, or on a value of unknown type"
     if node.op_type == "Cast" or subgraphs(node) or not touches_floats(node):
         return None
-    if not half_inputs(node) or "dtype" in node.attributes or node.op_type == "BitCast":
+    if not half_inputs(node) or "dtype" in node.attributes or node.op_type in _SELF_TYPED:
         return f"{node.op_type} has no float16 form"
     return None
 

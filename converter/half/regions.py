@@ -10,7 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.half.flow import Flow
-from normfold.converter.half.limits import ACCUMULATOR_LIMIT, FREE_HEADROOM, FREE_LOSS, SMALLEST, Peaks, ceiling
+from normfold.converter.half.limits import (
+    ACCUMULATOR_LIMIT,
+    FREE_HEADROOM,
+    FREE_LOSS,
+    SMALLEST,
+    Peaks,
+    ceiling,
+)
 from normfold.converter.half.needs import Needs, range_fault, underflow_loss, weight_fault
 from normfold.runtime.interface import Array
 
@@ -151,7 +158,9 @@ def _tie_channels(flow: Flow) -> dict[ir.Value, Array]:
 
 def _tie_tensors(flow: Flow) -> dict[ir.Value, int]:
     ids = {value: number for number, value in enumerate(flow.channels)}
-    pairs = [(ids[link.source], ids[link.target]) for links in flow.links.values() for link in links]
+    pairs = [
+        (ids[link.source], ids[link.target]) for links in flow.links.values() for link in links
+    ]
     labels = _components(len(ids), np.array(pairs, int).reshape(-1, 2).T)
     return dict(zip(ids, labels.tolist(), strict=True))
 

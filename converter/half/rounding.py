@@ -118,9 +118,7 @@ def _search(
     return [], math.inf
 
 
-def _rank(
-    nodes: Sequence[ir.Node], error: Callable[[Iterable[ir.Node]], float]
-) -> list[ir.Node]:
+def _rank(nodes: Sequence[ir.Node], error: Callable[[Iterable[ir.Node]], float]) -> list[ir.Node]:
     """The nodes, those that do most harm first."""
     harm = {range(len(nodes)): error(()) ** 2}
     for _ in range(_SPLITS):

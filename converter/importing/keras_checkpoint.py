@@ -52,7 +52,8 @@ def read_keras(path: Path) -> Checkpoint:
         by_position = any(group.rpartition("/")[2] == "vars" for group in groups)
         found = list((_by_position if by_position else _by_name)(groups, layers))
         repeated = Counter(name for name, *_ in found)
-        tensors, epsilons = {}, {}
+        tensors: Variables = {}
+        epsilons = {}
         for name, group, variables, layer in found:
             name = name if repeated[name] == 1 else group
             tensors |= {f"{name}/{role}": tensor for role, tensor in variables.items()}

@@ -173,7 +173,7 @@ def _refuse_folded_norms(graph: ir.Graph, checkpoint: Checkpoint, spare: list[st
         if (tensor := ir.convenience.get_const_tensor(weight)) is None or tensor.shape.rank() < 2:
             continue
         rows, columns, *_ = tensor.shape.numpy()
-        by_row = node.op_type == "Conv" or node.attributes.get_int("transB", 0)
+        by_row = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
         channels = rows if by_row else columns * node.attributes.get_int("group", 1)
         if channels in unused:
             raise NormfoldError(

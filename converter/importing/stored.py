@@ -76,7 +76,7 @@ def read_safetensors(path: Path) -> Checkpoint:
     from safetensors import safe_open
 
     with parsing(path, "a safetensors checkpoint", "safetensors"):
-        file = safe_open(path, framework="numpy")
+        file: Any = safe_open(path, framework="numpy")
         tensors = {
             name: Stored(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
             for name in file.keys()  # noqa: SIM118 (it is not a mapping)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.importing.stored import Checkpoint, Stored, require, without_wrappers
@@ -65,12 +66,9 @@ def to_numpy(tensor: Any) -> Array:
     import torch
 
     tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu()
-    array: Array
     if tensor.dtype == torch.bfloat16:
-        array = tensor.view(torch.int16).numpy().view(ir.DataType.BFLOAT16.numpy())
-    else:
-        array = tensor.numpy(force=True)
-    return array
+        return np.asarray(tensor.view(torch.int16).numpy()).view(ir.DataType.BFLOAT16.numpy())
+    return np.asarray(tensor.numpy(force=True))
 
 
 def _load(path: Path) -> Any:

@@ -47,6 +47,8 @@ def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
         return
     # Opset 22 wrote down what runtimes always did with ceil_mode: no window starts in the padding.
     schema = _schema(node.domain, node.op_type, max(opset, 22) if op(node) in _POOLS else opset)
+    if schema is not None:
+        _type_inputs(node, schema)
     if schema is None or subgraphs(node) or any(v and v.type is None for v in node.inputs):
         for value in node.outputs:
             value.shape = rank_only(value.shape)
@@ -59,6 +61,18 @@ def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
             _assign(value, ir.serde.deserialize_type_proto_for_type(inferred), shape)
     if (y := node.outputs[0]).shape is None or not y.shape.is_static():
         _sharpen(node, sizes)
+
+
+def _type_inputs(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    """The result of a custom op may state no type, but it has that of the weights it meets."""
+    untyped = [slot for slot, value in enumerate(node.inputs) if value and value.type is None]
+    if not untyped or subgraphs(node):
+        return
+    pairs = list(zip((formal.type_str for formal in schema.inputs), node.inputs, strict=False))
+    known = {kind: value.type for kind, value in pairs if value and value.type is not None}
+    for kind, value in pairs:
+        if value is not None and value.type is None:
+            _assign(value, known.get(kind), value.shape)
 
 
 def rank_only(shape: ir.Shape | None) -> ir.Shape | None:

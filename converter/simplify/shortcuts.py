@@ -104,6 +104,13 @@ def _sequence_at(node: ir.Node) -> None:
         alias(node.outputs[0], items[index.item()])
 
 
+def _sequence_length(node: ir.Node) -> None:
+    if (items := _items(node)) is not None:
+        assert node.graph is not None
+        length = add_constant(node.graph, f"{label(node)}.length", len(items), ir.DataType.INT64)
+        alias(node.outputs[0], length)
+
+
 def _sequence_insert(node: ir.Node) -> None:
     if (items := _items(node)) is not None and operand(node, 2) is None:
         node.op_type = "SequenceConstruct"
@@ -160,6 +167,7 @@ SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
     "Resize": _resize,
     "SequenceAt": _sequence_at,
     "SequenceInsert": _sequence_insert,
+    "SequenceLength": _sequence_length,
     "SplitToSequence": _split_to_sequence,
     "Transpose": _transpose,
 }

@@ -44,9 +44,6 @@ class Dataset:
                     f"Input '{name}' has {rows.shape[0]} rows for {self.count} samples. "
                     "Give each input one row a sample."
                 )
-        for name, array in self.common.items():
-            if not np.isfinite(array).all():
-                raise NormfoldError(f"Input '{name}' holds NaN or infinity.")
 
     def batch_size(self, wanted: int, available: int) -> int:
         """The nearest that is a whole number of runs."""
@@ -54,12 +51,10 @@ class Dataset:
 
     def read(self, indices: Array) -> dict[str, Array]:
         feeds = {name: np.asarray(rows[indices]) for name, rows in self.rows.items()}
-        for name, array in feeds.items():
+        for name, array in feeds.items():  # The reader refuses NaN and +∞, but not −∞.
             if not (sound := np.isfinite(array).reshape(len(array), -1).all(1)).all():
                 culprit = self.name(indices[sound.argmin()])
-                raise NormfoldError(
-                    f"Input '{name}' holds NaN or infinity in {culprit}. Remove or repair it."
-                )
+                raise NormfoldError(f"Input '{name}' is not finite in {culprit}.")
         return feeds
 
     def name(self, index: int) -> str:

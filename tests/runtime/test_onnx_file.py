@@ -158,7 +158,8 @@ def test_nesting_is_limited(tmp_path):
     body = "y0 = Relu(x)"
     for level in range(1, onnx_structure.MAX_NESTING + 2):
         inner = f"b () => (float[2] y{level - 1}) {{ {body} }}"
-        body = f"y{level} = If(c) <then_branch = {inner}, else_branch = e () => (float[2] z) {{ z = Abs(x) }}>"
+        other = "e () => (float[2] z) { z = Abs(x) }"
+        body = f"y{level} = If(c) <then_branch = {inner}, else_branch = {other}>"
     nested = parse(f"{body}  y = Abs(y{level})", "(float[2] x, bool c) => (float[2] y)")
 
     for model in (recursive, nested):

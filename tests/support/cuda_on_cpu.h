@@ -3,6 +3,8 @@
 
 #include <ucontext.h>
 
+#define UNCHECKED __attribute__((no_sanitize("undefined", "address")))
+
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
@@ -29,30 +31,41 @@ static struct {
 
 namespace fibers {
 constexpr int COUNT = 256, FINISHED = -1;
-static ucontext_t scheduler, contexts[COUNT];
+using Place = void* [5];
+static Place scheduler, places[COUNT];
+static char stacks[COUNT][(1 << 14) + 320];  // An odd size spreads them over the cache.
 static int waiting_at[COUNT];
-static bool votes, outcome;
+static bool started, votes, outcome;
 static void (*body)();
 
-static void wait_at(int line) {
-    waiting_at[threadIdx.x] = line;
-    swapcontext(&contexts[threadIdx.x], &scheduler);
+// swapcontext would make a system call at every turn, so it only starts each fiber.
+UNCHECKED static void resume(Place place) { __builtin_longjmp(place, 1); }
+
+UNCHECKED static void change(Place from, Place to) {
+    if (!__builtin_setjmp(from)) resume(to);
 }
 
-static void serve() {
-    for (;;) {
-        body();
-        wait_at(FINISHED);
-    }
+UNCHECKED static void wait_at(int line) {
+    waiting_at[threadIdx.x] = line;
+    change(places[threadIdx.x], scheduler);
+}
+
+UNCHECKED static void serve() {
+    for (;; body()) wait_at(FINISHED);
+}
+
+UNCHECKED static void start(char* stack) {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {stack, 0, sizeof stacks[0]};
+    makecontext(&context, serve, 0);
+    if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 // Returns whether all threads of each block met at the same barriers.
-static bool run(unsigned blocks, unsigned seed, char* stacks, unsigned stack_bytes) {
-    for (int t = 0; t < COUNT; ++t) {
-        getcontext(&contexts[t]);
-        contexts[t].uc_stack = {stacks + t * stack_bytes, 0, stack_bytes};
-        makecontext(&contexts[t], serve, 0);
-    }
+UNCHECKED static bool run(unsigned blocks, unsigned seed) {
+    for (threadIdx.x = 0; !started && threadIdx.x < COUNT; ++threadIdx.x) start(stacks[threadIdx.x]);
+    started = true;
     gridDim.x = blocks;
     bool reversed = seed % 2;
     for (unsigned block = 0; block < blocks; ++block) {
@@ -63,17 +76,17 @@ static bool run(unsigned blocks, unsigned seed, char* stacks, unsigned stack_byt
             outcome = votes, votes = false;
             for (unsigned turn = 0; turn < COUNT; ++turn) {
                 threadIdx.x = (turn * (seed >> 24 | 1) + (seed >> 16)) % COUNT;
-                swapcontext(&scheduler, &contexts[threadIdx.x]);
+                change(scheduler, places[threadIdx.x]);
             }
             for (int line : waiting_at)
-                if (line != waiting_at[0]) return false;
+                if (line != waiting_at[0]) return started = false;
         } while (waiting_at[0] != FINISHED);
     }
     return true;
 }
 }  // namespace fibers
 
-static bool barrier(int line, bool vote) {
+UNCHECKED static bool barrier(int line, bool vote) {
     fibers::votes |= vote;
     fibers::wait_at(line);
     return fibers::outcome;
@@ -82,12 +95,11 @@ static bool barrier(int line, bool vote) {
 // Goes after the kernels' source, where `Arguments` is known.
 #define LAUNCHER                                                                                  \
     extern "C" const unsigned argument_bytes = sizeof(Arguments);                                 \
-    extern "C" bool launch(void (*kernel)(Arguments), const void* given, unsigned blocks,         \
-                           unsigned seed, char* stacks, unsigned stack_bytes) {                   \
+    extern "C" bool launch(void (*kernel)(Arguments), void* given, unsigned size, unsigned seed) { \
         static void (*chosen)(Arguments);                                                         \
         static Arguments arguments;                                                               \
         chosen = kernel;                                                                          \
         __builtin_memcpy(&arguments, given, sizeof arguments);                                    \
         fibers::body = [] { chosen(arguments); };                                                 \
-        return fibers::run(blocks, seed, stacks, stack_bytes);                                    \
+        return fibers::run(size, seed);                                                           \
     }

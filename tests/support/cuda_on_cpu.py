@@ -29,8 +29,6 @@ CHECKS = os.environ.get("NORMFOLD_CUDA_CHECKS", "alignment,bounds,integer-divide
 log = []
 """("launch", kernel, stream), ("record", event, stream) and ("wait", event, stream), in order."""
 
-_STACK_BYTES = 1 << 15
-_stacks = np.zeros(256 * _STACK_BYTES, np.uint8)
 _counter = itertools.count(1)
 
 
@@ -76,8 +74,8 @@ def RawKernel(code, name):
         assert (block, shared_mem, arguments.size) == ((256,), 0, 1)
         assert arguments.nbytes >= ctypes.c_uint.in_dll(library, "argument_bytes").value
         log.append(("launch", name, stream.ptr))
-        given, stacks = (ctypes.c_void_p(array.ctypes.data) for array in (arguments, _stacks))
-        met = library.launch(library[name], given, blocks, next(_counter), stacks, _STACK_BYTES)
+        given = ctypes.c_void_p(arguments.ctypes.data)
+        met = library.launch(library[name], given, blocks, next(_counter))
         assert met, f"the threads of {name} parted at a barrier"
 
     return SimpleNamespace(kernel=launch)

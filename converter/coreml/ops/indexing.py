@@ -53,7 +53,9 @@ def gather_nd(node: ir.Node, x: Var, indices: Var) -> Var:
 
 
 def _scatter(op: str, node: ir.Node, data: Var, indices: Var, updates: Var, **more: int) -> Var:
-    mode = _SCATTER_MODES[node.attributes.get_string("reduction", "none")]
+    reduction = node.attributes.get_string("reduction", "none")
+    if (mode := _SCATTER_MODES.get(reduction)) is None:
+        raise Unsupported(f"Core ML's scatters have no {reduction} reduction")
     y = getattr(mb, op)(
         data=mil.numeric(data), indices=indices, updates=mil.numeric(updates), mode=mode, **more
     )

@@ -132,10 +132,11 @@ def rms_norm(node: ir.Node, x: Var, scale: Var) -> Var:
 
 
 def mean_variance_norm(node: ir.Node, x: Var) -> Var:
-    axes = [axis % x.rank for axis in node.attributes.get_ints("axes", [0, 2, 3])]
+    axes = [axis % x.rank for axis in node.attributes.get_ints("axes", [0, 2, 3]) or range(x.rank)]
     full = mil.cast(x, np.float32)
     centred = mb.sub(x=full, y=mb.reduce_mean(x=full, axes=axes, keep_dims=True))
-    deviation = mb.add(x=mb.sqrt(x=_mean_square(centred, axes)), y=1e-9)
+    epsilon = node.attributes.get_float("epsilon", 1e-9)
+    deviation = mb.add(x=mb.sqrt(x=_mean_square(centred, axes)), y=epsilon)
     return mil.cast(mb.real_div(x=centred, y=deviation), mil.dtype(x))
 
 

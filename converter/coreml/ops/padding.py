@@ -26,11 +26,11 @@ def pad(node: ir.Node, x: Var, pads: Var, value: Var = None, axes: Var = None) -
         axis: slice(-before if before < 0 else None, after if after < 0 else None)
         for axis, (before, after) in given.items()
     }
-    x = sliced(x, crops)
     amounts = {axis: (max(b, 0), max(a, 0)) for axis, (b, a) in given.items() if max(b, a) > 0}
     if mode == "constant":
         filler = 0 if value is None or not np.size(value.val) else np.ravel(value.val)[0]
-        return _constant(x, amounts, mil.scalar(filler, x))
+        return sliced(_constant(x, amounts, mil.scalar(filler, x)), crops)
+    x = sliced(x, crops)
     if mode not in (*_MIL_MODES, "wrap"):
         raise Unsupported(f"its mode is '{mode}'")
     native = {axis: pair for axis, pair in amounts.items() if _is_native(x, axis, pair, mode)}

@@ -197,6 +197,8 @@ def average_pool(node: ir.Node, x: Var) -> Var:
     pads = window.padding(x)
     overhang = [] if pads is None else _overhang(node, x, window, pads)
     if pads is not None and any(overhang):  # It never counts, even where the padding does.
+        if count_pads and window.spans != window.kernel:
+            raise Unsupported("runtimes disagree on dilations with ceil_mode and count_include_pad")
         if count_pads:
             x, pads, count_pads = _padded(x, pads), [(0, 0)] * len(pads), False
         pads = _extended(pads, overhang)

@@ -9,7 +9,7 @@ constexpr bool GROUPED = $grouped;  // Whether a tile has more than one channel.
 constexpr bool SLOPED = $sloped;    // Whether the slopes get a gradient.
 
 constexpr int LANES = GROUPED ? WIDTH : 1;  // The channels that a thread keeps track of.
-constexpr int LOADS = LANES > 1 ? 2 : 4;    // Of each tensor, in flight before the first is used.
+constexpr int PAIRS = LANES > 1 ? 2 : 4;    // Of x and dy in flight; more would spill registers.
 
 struct alignas(sizeof(Stored) * WIDTH) Pack {
     Stored lane[WIDTH];
@@ -63,24 +63,27 @@ struct Walk {
     }
 };
 
-// Calls visit(position, pack of x, pack of dy) for each round. Going BACK, a second pass starts
-// with what the first left in the cache.
+// Calls visit(position, pack of x, pack of dy) for each round from `done` on. Going BACK, a second
+// pass starts with what the first left in the cache. The loop has no branch, since the compiler
+// would move loads behind one; the rounds that are left over go one at a time.
 template <bool BACK, bool WITH_DY, int IN_FLIGHT, class Visit>
-__device__ inline void each_pack(const Arguments& p, const Walk& walk, Visit visit) {
-    for (unsigned done = 0; done < walk.rounds; done += IN_FLIGHT) {
+__device__ inline void each_pack(
+    const Arguments& p, const Walk& walk, Visit visit, unsigned done = 0
+) {
+#pragma unroll 1
+    for (; done + IN_FLIGHT <= walk.rounds; done += IN_FLIGHT) {
         unsigned at[IN_FLIGHT];
         Pack x[IN_FLIGHT], dy[IN_FLIGHT];
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {
-            unsigned round = smaller(done + i, walk.rounds - 1);  // Past the end: load, but ignore.
-            at[i] = walk.at(BACK ? walk.rounds - 1 - round : round);
+            at[i] = walk.at(BACK ? walk.rounds - 1 - done - i : done + i);
             x[i] = p.x[at[i]];
             if (WITH_DY) dy[i] = p.dy[at[i]];
         }
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i)
-            if (done + i < walk.rounds) visit(at[i], x[i], WITH_DY ? dy[i] : x[i]);
+        for (int i = 0; i < IN_FLIGHT; ++i) visit(at[i], x[i], WITH_DY ? dy[i] : x[i]);
     }
+    if constexpr (IN_FLIGHT > 1) each_pack<BACK, WITH_DY, 1>(p, walk, visit, done);
 }
 
 // ---- Joining the sums of a block's threads
@@ -214,7 +217,7 @@ __device__ inline void sum_moments(const Arguments& p, const Walk& walk, Triple 
 }
 
 __device__ inline void write_y(const Arguments& p, const Walk& walk, const Channel (&all)[LANES]) {
-    each_pack<true, false, LANES == 8 ? 2 : 4>(p, walk, [&](unsigned at, const Pack& x, const Pack&) {
+    each_pack<true, false, 4>(p, walk, [&](unsigned at, const Pack& x, const Pack&) {
         Pack y;
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) {
@@ -238,7 +241,7 @@ __device__ inline void gradients(
         by_mean[lane] = sums[lane].b / p.count;
         by_variance[lane] = sums[lane].a / p.count * all[lane].inverse_deviation;
     }
-    each_pack<!SUM, true, LOADS>(p, walk, [&](unsigned at, const Pack& x, const Pack& dy) {
+    each_pack<!SUM, true, PAIRS>(p, walk, [&](unsigned at, const Pack& x, const Pack& dy) {
         Pack dx = {};
         if (WRITE && p.add) dx = p.out[at];
 #pragma unroll

@@ -93,7 +93,7 @@ def test_every_layout_agrees_with_finite_differences(device, neuron, training):
                 direction = rng.standard_normal(gradient.shape)
                 slope = (loss(name, 1e-7 * direction) - loss(name, -1e-7 * direction)) / 2e-7
                 limit = np.linalg.norm(gradient) * (2e-6 if dtype is np.float64 else 1e-4)
-                assert np.sum(gradient * direction) == pytest.approx(slope, abs=limit), name
+                assert np.sum(gradient * direction) == pytest.approx(slope, abs=float(limit)), name
 
 
 @EVERY_NEURON

@@ -1,0 +1,76 @@
+"""Whole-network gradients beside PyTorch's, for models of the zoo.
+
+    python benchmarks/training_gradients.py ZOO [NAME ...]
+
+Needs torch, torchvision and timm; fixtures/make_zoo.py writes ZOO. The error is ‖ours − exact‖₂ /
+‖exact‖₂ over all weights, where exact is PyTorch in float64. PyTorch's own error in float32 stands
+beside it: a value that rounds to the other side of a ReLU's kink changes a gradient for both.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from normfold.converter.tuning_job import Job, Saving
+from normfold.runtime.training.losses import Loss
+from normfold.runtime.training.network import Network
+from normfold.runtime.training.norms import live, stored
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "fixtures"))
+import make_zoo
+
+BATCH = 4
+
+
+def with_normfold(path, x, labels):
+    """The gradients by name, with live statistics and with frozen ones."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(path, [Path(folder, "unused.onnx")], {"x": x}, None, Saving())
+    parameters = job.parameters(weights=True)
+    model = job.working_copy(parameters, ["y"])
+    network = Network(model, parameters, job.data, BATCH, trainable=True)
+    for statistics in (live, stored):
+        network.forward({"x": x}, statistics)
+        loss = Loss("softmax", network.output.shape[1:], 0, True, 1.0)
+        network.backward(loss(network.output, labels)[1])
+        yield {name: array.copy() for name, array in network.named_gradients.items()}
+
+
+def with_pytorch(name, x, labels, training, dtype):
+    model = make_zoo.build(name).to(dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.training = training
+    torch.nn.functional.cross_entropy(model(x.to(dtype)), labels).backward()
+    return {key: value.grad.numpy() for key, value in model.named_parameters()}
+
+
+def error(gradients, exact):
+    misses = sum(np.sum((gradients[key] - exact[key]) ** 2) for key in exact)
+    return np.sqrt(misses / sum(np.sum(array**2) for array in exact.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("zoo", type=Path)
+    parser.add_argument("names", nargs="*", default=["resnet18", "mobilenetv3_small_100"])
+    args = parser.parse_args()
+    print("| Model | Statistics | normfold | PyTorch in float32 | Between the two |")
+    print("|---|---|--:|--:|--:|")
+    for name in args.names:
+        x, labels = make_zoo.images(name, BATCH, seed=3), torch.arange(BATCH) * 200
+        results = with_normfold(args.zoo / f"{name}.onnx", x.numpy(), labels.numpy())
+        for ours, training in zip(results, (True, False), strict=True):
+            exact = with_pytorch(name, x, labels, training, torch.float64)
+            theirs = with_pytorch(name, x, labels, training, torch.float32)
+            errors = (error(ours, exact), error(theirs, exact), error(ours, theirs))
+            cells = " | ".join(f"{value:.1e}" for value in errors)
+            print(f"| {name} | {'live' if training else 'frozen'} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""How a tensor is cut into tasks.
+
+The cut depends on the shape alone, never on the number of threads, and so do the results. A task
+is a *group* of channels times a *piece* of their values. With one piece, a task reads its values
+from memory once and makes its second pass from the cache.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from normfold.runtime.kernels.cpu_math import LANES
+from normfold.runtime.kernels.protocol import Layout
+import os
+E=lambda k,d:int(os.environ.get(k,d))
+_CACHE_BYTES = E("CB",4 << 20)
+_TASK_BYTES = E("TB",1 << 20)
+_ROW_BYTES = E("RB",4096)
+_LONG_PLANE = E("LP",400)
+_LONGEST_PERIOD = 4096
+_DEPTH=E("D",4)
+
+class Plan(NamedTuple):
+    """A piece is `rows` indices of the outer axis by `run` of the inner one.
+
+    A tile is a piece of `tile` channels, and is walked in one of three ways:
+    - long planes: one channel, whose terms have a `period` of one vector;
+    - short rows: all channels, as one long run whose terms have the period of a few rows;
+    - otherwise: some channels, with no period, each column having its own terms.
+    """
+
+    outer: int
+    channels: int
+    inner: int
+    tile: int
+    period: int
+    group: int
+    rows: int
+    run: int
+    pieces: int
+    tasks: int
+    depth: int
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_part(total: int, most: int) -> int:
+    """The size of the fewest nearly equal parts that are no larger than `most`."""
+    return _ceil(total, _ceil(total, max(most, 1)))
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
+    outer, channels, inner = layout
+    task, row = _TASK_BYTES // itemsize, channels * inner
+    if inner >= _LONG_PLANE or inner >= 64 * outer:
+        tile, period = 1, LANES
+    elif row * itemsize <= _ROW_BYTES and math.lcm(row, LANES) <= min(_LONGEST_PERIOD, outer * row // 16):
+        tile, period = channels, math.lcm(row, LANES)
+        period *= _ceil(E("MP",64), period)
+    else:
+        tile, period = _ceil(_even_part(channels, _ROW_BYTES // itemsize // inner), LANES) * LANES, 0
+        tile = min(tile, channels) if inner <= 64 else _even_part(channels, _ROW_BYTES // itemsize // inner)
+
+    values = outer * tile * inner
+    cached = two_passes and values * itemsize <= _CACHE_BYTES and channels >= 8 * tile
+    rows, run = outer, inner
+    if not cached and values > 2 * task:
+        most = task if period else max(task, 128 * tile * inner)
+        rows, run = _even_part(outer, most // (tile * inner)), _even_part(inner, task)
+    pieces = _ceil(outer, rows) * _ceil(inner, run)
+    group = tile * max(task // (rows * tile * run), 1)
+    tasks = pieces * _ceil(channels, group)
+    return Plan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, _DEPTH)
