@@ -32,7 +32,9 @@ def error(source, x, expected, precision):
         [y] = normfold.load(package, device="cpu").run({"x": x}).values()
     rows = len(expected)
     difference = (y.astype(np.float64) - expected).reshape(rows, -1)
-    return max(np.linalg.norm(difference, axis=1) / np.linalg.norm(expected.reshape(rows, -1), axis=1))
+    return max(
+        np.linalg.norm(difference, axis=1) / np.linalg.norm(expected.reshape(rows, -1), axis=1)
+    )
 
 
 def zoo_rows(folder):
@@ -56,14 +58,20 @@ def main():
     parser.add_argument("--zoo", type=Path, action="append", default=[])
     parser.add_argument("--paddle", type=Path)
     arguments = parser.parse_args()
-    sweeps = [*map(zoo_rows, arguments.zoo), paddle_rows(arguments.paddle) if arguments.paddle else []]
+    sweeps = [
+        *map(zoo_rows, arguments.zoo),
+        paddle_rows(arguments.paddle) if arguments.paddle else [],
+    ]
     print("| Model | Precision | Error | Limit | Within |\n|---|---|--:|--:|---|")
     missed = False
     for sweep in sweeps:
         for name, precision, found, limit in sweep:
             within = found <= limit
             missed |= not within
-            print(f"| {name} | {precision} | {found:.1e} | {limit:.0e} | {'yes' if within else 'NO'} |", flush=True)
+            print(
+                f"| {name} | {precision} | {found:.1e} | {limit:.0e} | {'yes' if within else 'NO'} |",
+                flush=True,
+            )
     sys.exit(missed)
 
 

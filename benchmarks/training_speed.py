@@ -102,7 +102,9 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         samples = write_samples(Path(folder, "samples.npz"), BATCH * BATCHES)
-        print("| Batch of 16 | normfold | PyTorch | Time ratio | normfold | PyTorch | Memory ratio |")
+        print(
+            "| Batch of 16 | normfold | PyTorch | Time ratio | normfold | PyTorch | Memory ratio |"
+        )
         print("|---|--:|--:|--:|--:|--:|--:|")
         for job, title in JOBS.items():
             ours = measure("normfold", job, args.model, samples)

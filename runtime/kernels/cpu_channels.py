@@ -131,7 +131,10 @@ def finish_moments(job: Job, channels: Channels, values: int, row: int) -> None:
     """Write the mean over the pivot in `row`, and the variance in the next."""
     share = broadcast(1.0 / values)
     for column in range(0, channels.count, LANES):
-        at, live = row * channels.pitch + channels.first + column, min(LANES, channels.count - column)
+        at, live = (
+            row * channels.pitch + channels.first + column,
+            min(LANES, channels.count - column),
+        )
         gap = load(job.sums, column, LANES) * share
         variance = load(job.sums, job.pitch + column, LANES) * share - gap * gap
         store(channels.facts, at, load(channels.facts, at, LANES) + gap, live, False)

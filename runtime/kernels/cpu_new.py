@@ -1,9 +1,7 @@
 """The CPU kernels: what the layer's calls become, as tasks for the compiled code and its threads."""
 
 import functools
-import platform
 import time
-from typing import Any
 
 import numba
 import numpy as np
@@ -13,12 +11,11 @@ from normfold.runtime.interface import Array
 from normfold.runtime.kernels.cpu_channels import DGAMMA, MEAN, PIECES, SLOPE
 from normfold.runtime.kernels.cpu_lanes import NEURON_CODES
 from normfold.runtime.kernels.cpu_math import LANES
-from normfold.runtime.kernels.cpu_plan import Plan, plan, E
+from normfold.runtime.kernels.cpu_plan import E, Plan, plan
 from normfold.runtime.kernels.cpu_sweeps import SUM_ROWS
 from normfold.runtime.kernels.cpu_tasks import (
     ADD,
     BACKWARD,
-    DONE,
     REDUCE,
     STREAM,
     TRAINING,
@@ -30,10 +27,10 @@ from normfold.runtime.kernels.host import HostKernels
 from normfold.runtime.kernels.protocol import Kernels, Layout, Moments, Norm, Sums
 
 _BYTES_A_THREAD = 512 << 10
-_STREAM_BYTES = E("SB",16 << 20)
+_STREAM_BYTES = E("SB", 16 << 20)
 _PATIENCE = 1_000_000
-A3=2048
-A1,A2=E("A1",1024),E("A2",1)
+A3 = 2048
+A1, A2 = E("A1", 1024), E("A2", 1)
 
 # The type in memory, where Numba has no float16, and the type of the arithmetic.
 _TYPES = {
@@ -136,13 +133,18 @@ class CpuKernels(HostKernels):
         elif x.nbytes >= _STREAM_BYTES and not flags & ADD:
             # Lines that were just read are in the cache, and best overwritten there.
             flags |= STREAM * (self.overlap(out, x) == self.overlap(out, dy) == "none")
-        name, epsilon, b, c = (norm.neuron.name, norm.epsilon, norm.b, norm.c) if norm else ("none", 0.0, 0, 0)
+        name, epsilon, b, c = (
+            (norm.neuron.name, norm.epsilon, norm.b, norm.c) if norm else ("none", 0.0, 0, 0)
+        )
         progress = np.zeros(2, np.int64)
-        stride = cut.channels*cut.inner
-        if not cut.period: a1 = cut.depth*stride
-        elif cut.tile == 1 and cut.inner <= A3 and cut.rows>1: a1 = stride
-        else: a1 = A1
-        a2 = [0, cut.tile*cut.inner, a1][A2]
+        stride = cut.channels * cut.inner
+        if not cut.period:
+            a1 = cut.depth * stride
+        elif cut.tile == 1 and cut.inner <= A3 and cut.rows > 1:
+            a1 = stride
+        else:
+            a1 = A1
+        a2 = [0, cut.tile * cut.inner, a1][A2]
         work = functools.partial(
             compiled(stored, working),
             *(tensor.reshape(-1).view(stored) for tensor in (x, dy, out)),
@@ -154,7 +156,8 @@ class CpuKernels(HostKernels):
             NEURON_CODES["relu" if name in _AS_RECTIFIER else name],
             epsilon,
             count or cut.outer * cut.inner,
-            a1 * (A1>0), a2,
+            a1 * (A1 > 0),
+            a2,
         )
         threads = min(self.threads, cut.tasks, x.nbytes // _BYTES_A_THREAD)
         if threads > 1:

@@ -7,18 +7,20 @@ from memory once and makes its second pass from the cache.
 
 import functools
 import math
+import os
 from typing import NamedTuple
 
 from normfold.runtime.kernels.cpu_math import LANES
 from normfold.runtime.kernels.protocol import Layout
-import os
-E=lambda k,d:int(os.environ.get(k,d))
-_CACHE_BYTES = E("CB",4 << 20)
-_TASK_BYTES = E("TB",1 << 20)
-_ROW_BYTES = E("RB",4096)
-_LONG_PLANE = E("LP",400)
+
+E = lambda k, d: int(os.environ.get(k, d))
+_CACHE_BYTES = E("CB", 4 << 20)
+_TASK_BYTES = E("TB", 1 << 20)
+_ROW_BYTES = E("RB", 4096)
+_LONG_PLANE = E("LP", 400)
 _LONGEST_PERIOD = 4096
-_DEPTH=E("D",4)
+_DEPTH = E("D", 4)
+
 
 class Plan(NamedTuple):
     """A piece is `rows` indices of the outer axis by `run` of the inner one.
@@ -57,12 +59,21 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
     task, row = _TASK_BYTES // itemsize, channels * inner
     if inner >= _LONG_PLANE or inner >= 64 * outer:
         tile, period = 1, LANES
-    elif row * itemsize <= _ROW_BYTES and math.lcm(row, LANES) <= min(_LONGEST_PERIOD, outer * row // 16):
+    elif row * itemsize <= _ROW_BYTES and math.lcm(row, LANES) <= min(
+        _LONGEST_PERIOD, outer * row // 16
+    ):
         tile, period = channels, math.lcm(row, LANES)
-        period *= _ceil(E("MP",64), period)
+        period *= _ceil(E("MP", 64), period)
     else:
-        tile, period = _ceil(_even_part(channels, _ROW_BYTES // itemsize // inner), LANES) * LANES, 0
-        tile = min(tile, channels) if inner <= 64 else _even_part(channels, _ROW_BYTES // itemsize // inner)
+        tile, period = (
+            _ceil(_even_part(channels, _ROW_BYTES // itemsize // inner), LANES) * LANES,
+            0,
+        )
+        tile = (
+            min(tile, channels)
+            if inner <= 64
+            else _even_part(channels, _ROW_BYTES // itemsize // inner)
+        )
 
     values = outer * tile * inner
     cached = two_passes and values * itemsize <= _CACHE_BYTES and channels >= 8 * tile

@@ -37,7 +37,9 @@ CENTRE, SCALE, SHIFT, A, TILT, OFFSET = range(6)
 TERM_ROWS, SUM_ROWS = 6, 3
 
 internal = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+inlined = njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+)
 
 
 class Job(NamedTuple):
@@ -153,7 +155,7 @@ def sweep(work: int, job: Job, tile: Tile, ahead: int) -> None:
     would then depend on the address.
     """
     start, rows, stride, width, period = tile
-    writes = work == NORMALISE or work == GRADIENT  # noqa: SIM109
+    writes = work == NORMALISE or work == GRADIENT
     depth, runs, step = (1, rows, period) if period else (rows, 1, stride)
     for at in range(start, start + runs * stride, stride):
         head = min(to_boundary(job.out, at), width) if writes else 0
@@ -161,7 +163,9 @@ def sweep(work: int, job: Job, tile: Tile, ahead: int) -> None:
         if writes and job.stream:
             # The ends of a run share lines with other tiles. A store that waits for one of them
             # holds up all the streamed stores behind it.
-            for later in range(at + 2 * stride * (period > 0), at + (3 if period else rows) * stride, stride):
+            for later in range(
+                at + 2 * stride * (period > 0), at + (3 if period else rows) * stride, stride
+            ):
                 prefetch(job.out, later)
                 prefetch(job.out, later + width - 1)
         if head:

@@ -51,7 +51,15 @@ CLAIMED, DONE = range(2)
 
 @internal
 def _run_tile(
-    job: Job, plan: Plan, channels: Channels, tile: Tile, flags: int, piece: int, values: int, ahead1: int, ahead2: int
+    job: Job,
+    plan: Plan,
+    channels: Channels,
+    tile: Tile,
+    flags: int,
+    piece: int,
+    values: int,
+    ahead1: int,
+    ahead2: int,
 ) -> None:
     backward = flags & BACKWARD != 0
     ahead = ahead1
@@ -150,7 +158,19 @@ def compiled(stored: np.dtype[Any], working: np.dtype[Any]) -> Any:
     source = types.Array(element, 1, "C", readonly=True)
     arrays = element[::1], types.float64[:, ::1], numba.from_dtype(working)[::1], types.int64[::1]
     whole, sizes = types.int64, types.UniTuple(types.int64, len(Plan._fields))
-    signature = (source, source, *arrays, sizes, whole, whole, types.float64, whole, whole, whole, whole)
+    signature = (
+        source,
+        source,
+        *arrays,
+        sizes,
+        whole,
+        whole,
+        types.float64,
+        whole,
+        whole,
+        whole,
+        whole,
+    )
     # The name picks the cache's file. Processes that fill one file with two types can mix them up.
     function = type(_run_tasks)(_run_tasks.__code__, globals())
     function.__qualname__ = f"kernel_{stored}_{_fingerprint()}"

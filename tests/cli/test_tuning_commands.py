@@ -19,7 +19,10 @@ def test_adapt_shows_the_norms_that_moved_most(cli, job):
     assert (result.exit_code, result.stderr) == (0, "")
     lines = result.stdout.splitlines()
     assert lines[0] == "Adapted 2 norms to 48 samples"
-    assert lines[2].split()[:2] == [report["norms"][0]["name"], f"{report['norms'][0]['shift']:.2f}"]
+    assert lines[2].split()[:2] == [
+        report["norms"][0]["name"],
+        f"{report['norms'][0]['shift']:.2f}",
+    ]
     assert report["conversion"]["outputs"][0]["parity"]["passed"]
 
 
@@ -82,7 +85,9 @@ def test_a_core_ml_file_that_takes_images_adapts(cli, shared_models, tmp_path):
     folder, out = shared_models / "cifar10-bn", tmp_path / "out.mlpackage"
     model = folder / "my_network_image.mlmodel"
 
-    result = cli("adapt", model, "--inputs", folder / "dog.png", "--blend", 0.9, "-o", out, "--json")
+    result = cli(
+        "adapt", model, "--inputs", folder / "dog.png", "--blend", 0.9, "-o", out, "--json"
+    )
 
     assert result.exit_code == 0 and result.json["norms"][0]["shift"] > 0
     assert normfold.load(out).inputs[0].image is not None

@@ -136,7 +136,8 @@ def test_core_ml_is_written_folded_or_with_norms_that_adapt_again(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [(np.nan, "77 .* NaN"), (-np.inf, "sample 77"), (3e38, "norm '.*' is not finite")]
+    ("value", "message"),
+    [(np.nan, "77 .* NaN"), (-np.inf, "sample 77"), (3e38, "norm '.*' is not finite")],
 )
 def test_samples_that_would_poison_the_model_are_refused(tmp_path, value, message):
     samples = images(100)

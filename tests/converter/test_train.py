@@ -62,7 +62,10 @@ def test_a_step_follows_the_gradient_of_the_whole_network(tmp_path, statistics):
 
     assert len(found) == 9
     assert_true_gradients(
-        source, found, lambda m: cross_entropy(run(m, samples), samples["label"]), statistics == "live"
+        source,
+        found,
+        lambda m: cross_entropy(run(m, samples), samples["label"]),
+        statistics == "live",
     )
     kept = np.array_equal(norms_of(source)[1][2:], norms_of(tmp_path / "stepped.onnx")[1][2:])
     assert kept == (statistics == "frozen")
@@ -95,7 +98,7 @@ BODIES = {
     "matrix on the left": "t = Squeeze(h, zero) u = MatMul(square, t) o = Unsqueeze(u, zero)",
     "concat on the first axis": "t = Concat<axis=0>(h, h) u = Reshape(t, wide) "
     "o = MaxPool<kernel_shape=[2], strides=[2]>(u)",
-    "resize": "t = Resize<mode=\"linear\">(h, , , wide) o = AveragePool<kernel_shape=[7]>(t)",
+    "resize": 't = Resize<mode="linear">(h, , , wide) o = AveragePool<kernel_shape=[7]>(t)',
     "tied weights": "t = MatMul(square, h) u = Tanh(t) o = MatMul(square, u)",
     "prelu": "t = Norm(h, n2) o = PRelu(t, slopes)",
     "silu": "t = Norm(h, n2) u = Sigmoid(t) o = Mul(t, u)",
@@ -324,7 +327,9 @@ class TestResume:
 
             defaults = {"inputs": images(50), "labels": "label", "params": "all", "check": False}
             defaults |= {"batch_size": 8, "validation": 0.1, "checkpoint_every": 4}
-            return normfold.train(source, tmp_path / name, progress=interrupt, **defaults | settings)
+            return normfold.train(
+                source, tmp_path / name, progress=interrupt, **defaults | settings
+            )
 
         return call
 
@@ -409,5 +414,7 @@ def test_steps_agree_with_pytorch(tmp_path):
         source, out, inputs=samples, labels="label", params="all", epochs=4, optimizer=ours
     )
 
-    np.testing.assert_allclose([e.loss for e in report.epochs], [v.item() for v in losses], rtol=1e-4)
+    np.testing.assert_allclose(
+        [e.loss for e in report.epochs], [v.item() for v in losses], rtol=1e-4
+    )
     np.testing.assert_allclose(weights_of(out)["0.weight"], model[0].weight.detach(), atol=1e-4)

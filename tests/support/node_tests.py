@@ -125,7 +125,9 @@ def verdicts(op):
 def _reason(op, message):
     """The cause in a refusal, without the names of nodes and the advice."""
     lines = message.splitlines()
-    text = lines[1].rpartition("): ")[2] if len(lines) > 1 else message.partition(": ")[2] or message
+    text = (
+        lines[1].rpartition("): ")[2] if len(lines) > 1 else message.partition(": ")[2] or message
+    )
     text = text.partition(". ")[0].rstrip(".")
     if text.startswith("Core ML has no type for"):
         return "a type that Core ML lacks"

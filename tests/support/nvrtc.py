@@ -31,7 +31,9 @@ def compile_cuda(source, *options, product="PTX"):
         return data.raw
 
     words = [word.encode() for word in ("--std=c++17", "-ftz=true", *options)]
-    failed = library.nvrtcCompileProgram(program, len(words), (ctypes.c_char_p * len(words))(*words))
+    failed = library.nvrtcCompileProgram(
+        program, len(words), (ctypes.c_char_p * len(words))(*words)
+    )
     log = fetch("ProgramLog").decode().rstrip("\0")
     assert not failed, log
     result = fetch(product)

@@ -32,7 +32,11 @@ def one_node(op, x_shape, *constants, outputs=1, opset=20, dtype=np.float32, **a
         "g",
         [helper.make_tensor_value_info("x", kind, x_shape)],
         [helper.make_tensor_value_info(name, kind, None) for name in results],
-        [numpy_helper.from_array(np.asarray(c), n) for c, n in zip(constants, names, strict=True) if n],
+        [
+            numpy_helper.from_array(np.asarray(c), n)
+            for c, n in zip(constants, names, strict=True)
+            if n
+        ],
     )
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
 

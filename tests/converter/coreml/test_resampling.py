@@ -90,7 +90,9 @@ TO_OTHERS_SIZE = """(float[1,2,h,w] x) => (float[1,2,h,w] y) {{
     y = Resize<mode = "{}">(small, , , sizes) }}"""
 
 
-@pytest.mark.parametrize(("mode", "os"), list(itertools.product(["linear", "nearest"], ["iOS15", "iOS17"])))
+@pytest.mark.parametrize(
+    ("mode", "os"), list(itertools.product(["linear", "nearest"], ["iOS15", "iOS17"]))
+)
 def test_resize_to_the_flexible_size_of_another_tensor(mode, os):
     check(parse(TO_OTHERS_SIZE.format(mode)), (1, 2, 9, 13), (1, 2, 17, 8), minimum_os=os)
 

@@ -43,7 +43,9 @@ def test_conv_transpose(seed):
         attributes["dilations"] = rng.integers(1, 3, len(strides)).tolist()
         attributes["output_padding"] = rng.integers(0, strides).tolist()
     weight = noise(4, 3, *attributes["kernel_shape"])
-    model = one_node("ConvTranspose", declared, weight, noise(3 * groups), group=groups, **attributes)
+    model = one_node(
+        "ConvTranspose", declared, weight, noise(3 * groups), group=groups, **attributes
+    )
     check(model, *shapes)
 
 
@@ -62,7 +64,12 @@ def test_pool(op, seed):
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
 def test_dilated_pool(op):
-    geometry = {"kernel_shape": [3, 2], "dilations": [2, 3], "strides": [2, 1], "pads": [2, 0, 1, 1]}
+    geometry = {
+        "kernel_shape": [3, 2],
+        "dilations": [2, 3],
+        "strides": [2, 1],
+        "pads": [2, 0, 1, 1],
+    }
     check(one_node(op, (1, 2, 9, 8), **geometry), (1, 2, 9, 8))
 
 
