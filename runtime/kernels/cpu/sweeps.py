@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
-from normfold.runtime.kernels.cpu_lanes import (
+from normfold.runtime.kernels.cpu.lanes import (
     activate,
     broadcast,
     derivative,
@@ -30,7 +30,7 @@ from normfold.runtime.kernels.cpu_lanes import (
     widen,
     zeros,
 )
-from normfold.runtime.kernels.cpu_math import LANES
+from normfold.runtime.kernels.cpu.formulas import LANES
 
 MOMENTS, NORMALISE, SUMS, GRADIENT = range(4)
 CENTRE, SCALE, SHIFT, A, TILT, OFFSET = range(6)

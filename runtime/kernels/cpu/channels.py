@@ -7,7 +7,7 @@ What the rounding left over, the *residual*, goes into the other terms.
 
 from typing import Any, NamedTuple
 
-from normfold.runtime.kernels.cpu_lanes import (
+from normfold.runtime.kernels.cpu.lanes import (
     add_up,
     at_least_zero,
     broadcast,
@@ -17,8 +17,8 @@ from normfold.runtime.kernels.cpu_lanes import (
     store,
     widen,
 )
-from normfold.runtime.kernels.cpu_math import LANES
-from normfold.runtime.kernels.cpu_sweeps import (
+from normfold.runtime.kernels.cpu.formulas import LANES
+from normfold.runtime.kernels.cpu.sweeps import (
     CENTRE,
     OFFSET,
     SCALE,

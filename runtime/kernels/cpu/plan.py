@@ -10,7 +10,7 @@ import math
 import os
 from typing import NamedTuple
 
-from normfold.runtime.kernels.cpu_math import LANES
+from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.protocol import Layout
 
 E = lambda k, d: int(os.environ.get(k, d))

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from normfold.runtime.kernels.cpu_math import (
+from normfold.runtime.kernels.cpu.formulas import (
     INT32,
     LANES,
     Traced,

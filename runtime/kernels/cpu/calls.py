@@ -8,12 +8,12 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from normfold.runtime.interface import Array
-from normfold.runtime.kernels.cpu_channels import DGAMMA, MEAN, PIECES, SLOPE
-from normfold.runtime.kernels.cpu_lanes import NEURON_CODES
-from normfold.runtime.kernels.cpu_math import LANES
-from normfold.runtime.kernels.cpu_plan import E, Plan, plan
-from normfold.runtime.kernels.cpu_sweeps import SUM_ROWS
-from normfold.runtime.kernels.cpu_tasks import (
+from normfold.runtime.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
+from normfold.runtime.kernels.cpu.lanes import NEURON_CODES
+from normfold.runtime.kernels.cpu.formulas import LANES
+from normfold.runtime.kernels.cpu.plan import E, Plan, plan
+from normfold.runtime.kernels.cpu.sweeps import SUM_ROWS
+from normfold.runtime.kernels.cpu.tasks import (
     ADD,
     BACKWARD,
     REDUCE,
@@ -22,7 +22,7 @@ from normfold.runtime.kernels.cpu_tasks import (
     WRITE,
     compiled,
 )
-from normfold.runtime.kernels.cpu_threads import Helpers
+from normfold.runtime.kernels.cpu.threads import Helpers
 from normfold.runtime.kernels.host import HostKernels
 from normfold.runtime.kernels.protocol import Kernels, Layout, Moments, Norm, Sums
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba import types
 
 from normfold.runtime import neurons
-from normfold.runtime.kernels.cpu_channels import (
+from normfold.runtime.kernels.cpu.channels import (
     DGAMMA,
     MEAN,
     PIECES,
@@ -25,10 +25,10 @@ from normfold.runtime.kernels.cpu_channels import (
     set_terms,
     spread_terms,
 )
-from normfold.runtime.kernels.cpu_lanes import aligned, fetch_add, peek, pointer
-from normfold.runtime.kernels.cpu_math import LANES
-from normfold.runtime.kernels.cpu_plan import Plan
-from normfold.runtime.kernels.cpu_sweeps import (
+from normfold.runtime.kernels.cpu.lanes import aligned, fetch_add, peek, pointer
+from normfold.runtime.kernels.cpu.formulas import LANES
+from normfold.runtime.kernels.cpu.plan import Plan
+from normfold.runtime.kernels.cpu.sweeps import (
     GRADIENT,
     MOMENTS,
     NORMALISE,
@@ -147,7 +147,7 @@ def _run_tasks(
 
 def _fingerprint() -> str:
     """Numba's cache notices changes only to the file of the function itself."""
-    sources = [*sorted(Path(__file__).parent.glob("cpu*.py")), Path(neurons.__file__)]
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(neurons.__file__)]
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
 
 

@@ -1,3 +1,0 @@
-from normfold.runtime.kernels.reference import open_kernels
-
-__all__ = ["open_kernels"]
