@@ -3,20 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.coreml.options import ImageInput
+from normfold.converter.coreml.options import ImageInput, is_channels_last
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import add_constant
 from normfold.runtime.interface import ImageSpec, describe, mark_image
 
 
-def is_channels_last(value: ir.Value) -> bool:
-    shape = describe(value).shape or ()
-    return len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3)
-
-
 def take_image(graph: ir.Graph, value: ir.Value, image: ImageInput) -> None:
     """Replace an input by one of the same name that takes float32 pixels, channels first."""
-    spec, last = describe(value), is_channels_last(value)
+    spec = describe(value)
+    last = is_channels_last(spec.shape)
     if spec.image is not None:
         raise NormfoldError(f"Input '{spec.name}' already takes an image; leave --image out.")
     shape = spec.shape or ()

@@ -6,17 +6,19 @@ from typing import Any
 
 from normfold.converter.coreml.ops import (
     activations,
+    convolutions,
     elementwise,
     indexing,
     layout,
     norms,
     padding,
+    pools,
     products,
     recurrent,
     reductions,
-    resampling,
+    resizing,
+    sampling,
     spectra,
-    windows,
 )
 from normfold.converter.coreml.ops.activations import neuron
 from normfold.converter.coreml.ops.elementwise import binary, unary
@@ -38,11 +40,13 @@ class Lowering:
 
 LOWERINGS: dict[str, Lowering] = {
     # Convolutions, pools and products
-    "Conv": Lowering(windows.conv),
-    "ConvTranspose": Lowering(windows.conv_transpose, (1,)),
-    "AveragePool": Lowering(windows.average_pool),
-    "MaxPool": Lowering(windows.max_pool),
-    "LpPool": Lowering(windows.lp_pool),
+    "Conv": Lowering(convolutions.conv),
+    "ConvTranspose": Lowering(convolutions.conv_transpose, (1,)),
+    "AveragePool": Lowering(pools.average_pool),
+    "MaxPool": Lowering(pools.max_pool),
+    "LpPool": Lowering(pools.lp_pool),
+    "MaxUnpool": Lowering(pools.max_unpool, (2,)),
+    "Col2Im": Lowering(convolutions.col2im, (1, 2)),
     "GlobalAveragePool": Lowering(global_pool("reduce_mean")),
     "GlobalMaxPool": Lowering(global_pool("reduce_max")),
     "GlobalLpPool": Lowering(reductions.global_lp_pool),
@@ -167,15 +171,18 @@ LOWERINGS: dict[str, Lowering] = {
     "Expand": Lowering(layout.expand),
     "DepthToSpace": Lowering(layout.depth_to_space),
     "SpaceToDepth": Lowering(layout.space_to_depth),
-    "Pad": Lowering(padding.pad, (1, 2, 3)),
-    "Resize": Lowering(resampling.resize, (1, 2)),
-    "GridSample": Lowering(resampling.grid_sample),
+    "Pad": Lowering(padding.pad, (2, 3)),
+    "Resize": Lowering(resizing.resize, (1, 2)),
+    "GridSample": Lowering(sampling.grid_sample),
+    "AffineGrid": Lowering(sampling.affine_grid, (1,)),
+    "RoiAlign": Lowering(sampling.roi_align),
     # Indexing
     "Gather": Lowering(indexing.gather),
     "GatherElements": Lowering(indexing.gather_elements),
     "GatherND": Lowering(indexing.gather_nd),
     "ScatterElements": Lowering(indexing.scatter_elements),
     "ScatterND": Lowering(indexing.scatter_nd),
+    "ReverseSequence": Lowering(indexing.reverse_sequence),
     "NonZero": Lowering(indexing.non_zero),
     "OneHot": Lowering(indexing.one_hot, (1,)),
     "Trilu": Lowering(indexing.trilu),

@@ -65,7 +65,8 @@ class SizeRange:
 class CoreMLOptions:
     """Mappings are keyed by input name; "" stands for the input of a model that has only one.
 
-    The first of an input's `enumerated` shapes is its default.
+    The first of an input's `enumerated` shapes is its default. An image's shapes may have their
+    channels first or last.
     """
 
     images: Mapping[str, ImageInput] = field(default_factory=dict)
@@ -110,13 +111,27 @@ class CoreMLOptions:
         """The version of Core ML's file format that the minimum OS reads."""
         return SPECIFICATION_VERSIONS[self.minimum_os]
 
+    def _as_saved(self, name: str, shape: Sequence[T], inputs: Sequence[str]) -> tuple[T, ...]:
+        """Core ML has an image's channels first."""
+        sizes = [n.low if isinstance(n, SizeRange) and n.low == n.high else n for n in shape]
+        if name in by_input(self.images, inputs, "--image") and is_channels_last(sizes):
+            return tuple(shape[axis] for axis in (0, 3, 1, 2))
+        return tuple(shape)
+
+    def enumerated_shapes(self, inputs: Sequence[str]) -> dict[str, list[Shape]]:
+        return {
+            name: [self._as_saved(name, shape, inputs) for shape in shapes]
+            for name, shapes in by_input(self.enumerated, inputs, "--enumerate").items()
+        }
+
     def size_ranges(self, inputs: Sequence[str]) -> dict[str, list[SizeRange]]:
         """The bounds of every size of each flexible input."""
         bounds = {
             name: [size if isinstance(size, SizeRange) else SizeRange(size, size) for size in shape]
-            for name, shape in by_input(self.ranges, inputs, "--range").items()
+            for name, given in by_input(self.ranges, inputs, "--range").items()
+            for shape in [self._as_saved(name, given, inputs)]
         }
-        for name, shapes in by_input(self.enumerated, inputs, "--enumerate").items():
+        for name, shapes in self.enumerated_shapes(inputs).items():
             sizes = zip(*shapes, strict=True)
             bounds[name] = [SizeRange(min(axis), max(axis), axis[0]) for axis in sizes]
         return bounds
@@ -127,9 +142,9 @@ class CoreMLOptions:
         They are all the enumerated shapes, or a range's default and ends. An upper end too large
         to run quickly gives way to twice the default.
         """
-        if enumerated := by_input(self.enumerated, inputs, "--enumerate"):
+        if enumerated := self.enumerated_shapes(inputs):
             rows = zip(*enumerated.values(), strict=True)
-            return [dict(zip(enumerated, map(tuple, row), strict=True)) for row in rows]
+            return [dict(zip(enumerated, row, strict=True)) for row in rows]
         bounds = self.size_ranges(inputs)
         usual, low, high, double = (
             {name: tuple(map(pick, shape)) for name, shape in bounds.items()}
@@ -143,6 +158,10 @@ class CoreMLOptions:
         quick = all(math.prod(shape) <= _MAX_TRIAL_ELEMENTS for shape in high.values())
         trials = [usual, low, high if quick else double]
         return [trial for index, trial in enumerate(trials) if trial not in trials[:index]]
+
+
+def is_channels_last(shape: Sequence[object] | None) -> bool:
+    return shape is not None and len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3)
 
 
 def by_input(given: Mapping[str, T], inputs: Sequence[str], flag: str) -> dict[str, T]:

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from normfold.converter.canonical import canonicalise
 from normfold.converter.coreml.classifier import find_classifier
-from normfold.converter.coreml.images import is_channels_last, take_image
-from normfold.converter.coreml.options import CoreMLOptions, SizeRange, by_input
+from normfold.converter.coreml.images import take_image
+from normfold.converter.coreml.options import CoreMLOptions, SizeRange, by_input, is_channels_last
 from normfold.converter.coreml.ranks import lower_ranks
 from normfold.converter.coreml.support import check_support
 from normfold.runtime.errors import NormfoldError
@@ -21,6 +21,8 @@ from normfold.runtime.interface import (
 
 _GROWTH = 2**28
 """Bytes that one constant may grow by: a table is better stored than computed on a phone."""
+
+_KEEP_SCORES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 
 def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
@@ -36,7 +38,7 @@ def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
     for value in graph.inputs:
         spec = describe(value)
         if spec.name in bounds:
-            _bound(value, bounds[spec.name], spec.name in images and is_channels_last(value))
+            _bound(value, bounds[spec.name], spec.name in images and is_channels_last(spec.shape))
         elif spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]):
             open_sizes.append(spec)
         elif spec.shape and not isinstance(spec.shape[0], int):
@@ -62,7 +64,7 @@ def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
 def _bound(value: ir.Value, bounds: list[SizeRange], channels_last: bool) -> None:
     """Fix the sizes that have one choice, and leave the others open."""
     spec = describe(value)
-    if channels_last and len(bounds) == 4:  # An image's sizes are always given channels first.
+    if channels_last and len(bounds) == 4:  # An image's bounds come channels first.
         bounds = [bounds[axis] for axis in (0, 2, 3, 1)]
     shape = (None,) * len(bounds) if spec.shape is None else spec.shape
     asked = format_shape([b.low if b.low == b.high else f"{b.low}..{b.high}" for b in bounds])
@@ -106,13 +108,7 @@ def _classifier_notes(model: ir.Model, options: CoreMLOptions) -> list[str]:
         return []
     output, notes = model.graph.outputs[found[0]], []
     node = output.producer()
-    while node is not None and node.op_type in (
-        "Identity",
-        "Cast",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-    ):
+    while node is not None and node.op_type in _KEEP_SCORES:
         node = node.inputs[0].producer() if node.inputs[0] is not None else None
     if node is None or node.op_type not in ("Softmax", "Sigmoid"):
         notes.append(

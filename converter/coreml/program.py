@@ -47,13 +47,15 @@ def build_program(
         outputs: list[Var] = []
         for value in graph.outputs:
             outputs.append(_returned(_variable(value, variables), outputs, version))
-        labels = [] if classifier is None else _classify(outputs, *classifier)
-        function.set_outputs([*labels, *outputs])
+        function.set_outputs(outputs)
     program = language.Program()
     program.add_function("main", function)
     passes = language.passes.pass_registry.PASS_REGISTRY
     passes["common::dead_code_elimination"](program)
     passes["nn_backend::handle_unused_inputs"](program)
+    with function:  # Apple's serialiser looks for `classify` only in the last place.
+        labels = [] if classifier is None else _classify(outputs, *classifier)
+        function.set_outputs([*labels, *outputs])
 
     interface = dict(zip([*inputs, *outputs], [*graph.inputs, *graph.outputs], strict=True))
     renamed = _name(function, interface, variables, labels)

@@ -7,14 +7,26 @@ of fixed shapes gets no shape ops, which would keep it off the Neural Engine.
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.coreml.mil import Unsupported, Var, const, integers, mb
+from normfold.converter.coreml.mil import (
+    Unsupported,
+    Var,
+    cast,
+    const,
+    dtype,
+    integers,
+    mb,
+    numeric,
+)
 
 Size: TypeAlias = int | Var
+
+_MOVES = ("concat", "expand_dims", "gather", "reshape", "slice_by_index", "squeeze", "transpose")
+_MAX_TRACED = 64
 
 
 def known(x: Var) -> list[int | None]:
@@ -49,13 +61,37 @@ def _element(of: Var, index: int) -> Var:
 
 
 def elements(of: Var) -> list[Size]:
-    """The sizes in a vector."""
+    """The sizes in a small tensor, flattened."""
     if of.val is not None:
         return list(integers(of))
-    if of.op is not None and of.op.op_type == "concat":
-        return [entry for part in of.op.values for entry in elements(part)]
-    picked = (_element(of, index) for index in range(fixed_size(of, 0)))
+    if (traced := _traced(of.op)) is not None:
+        return traced
+    count = math.prod(fixed_size(of, axis) for axis in range(of.rank))
+    flat = reshape(of, [count])
+    picked = (_element(flat, index) for index in range(count))
     return [entry if entry.val is None else integers(entry)[0] for entry in picked]
+
+
+def _traced(op: Any) -> list[Size] | None:
+    """Follow sizes back through an op that only moves them, so that the fixed ones stay ints."""
+    if op is None or op.op_type not in _MOVES:
+        return None
+    arguments, role = dict(op.inputs), "values" if op.op_type == "concat" else "x"
+    parts = arguments.pop(role) if role == "values" else [arguments.pop(role)]
+    if any(argument.val is None for argument in arguments.values()) or any(
+        None in known(part) or math.prod(part.shape) > _MAX_TRACED for part in parts
+    ):
+        return None
+    entries: list[Size] = []
+    places = []
+    for part in parts:
+        numbers = len(entries) + np.arange(math.prod(part.shape), dtype=np.int32)
+        places.append(const(numbers.reshape(part.shape)))
+        entries += elements(part)
+    moved = getattr(mb, op.op_type)(
+        **arguments, **{role: places if role == "values" else places[0]}
+    )
+    return None if moved.val is None else [entries[place] for place in integers(moved)]
 
 
 def vector(entries: Sequence[Size]) -> Var:
@@ -63,6 +99,12 @@ def vector(entries: Sequence[Size]) -> Var:
         return const(np.array(entries, np.int32))
     parts = [vector([entry]) if isinstance(entry, int) else entry for entry in entries]
     return parts[0] if len(parts) == 1 else mb.concat(values=parts, axis=0)
+
+
+def span(start: Size, end: Size) -> Var:
+    """The integers from `start` up to `end`."""
+    first, last = (reshape(vector([limit]), []) for limit in (start, end))
+    return mb.range_1d(start=first, end=last, step=1)
 
 
 def product(entries: Iterable[Size]) -> Size:
@@ -118,6 +160,11 @@ def sliced(x: Var, cuts: Mapping[int, slice]) -> Var:
         begin_mask=[cut.start is None for cut in every],
         end_mask=[cut.stop is None for cut in every],
     )
+
+
+def take(x: Var, indices: Var, axis: int) -> Var:
+    """NumPy's `take`, for indices that are not negative."""
+    return cast(mb.gather(x=numeric(x), indices=indices, axis=axis), dtype(x))
 
 
 def pick(x: Var, axis: int, index: int) -> Var:

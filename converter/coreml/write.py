@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from normfold.converter.coreml import mil
 from normfold.converter.coreml.classifier import find_classifier
-from normfold.converter.coreml.options import CoreMLOptions, SizeRange, by_input
+from normfold.converter.coreml.options import CoreMLOptions, SizeRange
 from normfold.converter.coreml.program import Program, build_program
 from normfold.converter.coreml.support import check_support
 from normfold.runtime.coreml import apple, package
@@ -65,7 +65,7 @@ def _program_proto(program: Program, version: int, weights: BlobWriter) -> Any:
 def _input_types(model: ir.Model, program: Program, options: CoreMLOptions) -> tuple[Any, ...]:
     ct, specs = apple.coremltools(), input_specs(model)
     names = [spec.name for spec in specs]
-    enumerated = by_input(options.enumerated, names, "--enumerate")
+    enumerated = options.enumerated_shapes(names)
     bounds = options.size_ranges(names)
 
     def dimension(size: SizeRange) -> Any:
@@ -74,8 +74,9 @@ def _input_types(model: ir.Model, program: Program, options: CoreMLOptions) -> t
     types = []
     for spec, var in zip(specs, program.inputs, strict=True):
         if spec.name in enumerated:
-            listed = list(dict.fromkeys(map(tuple, enumerated[spec.name])))
-            shapes = listed if len(enumerated) == 1 else list(map(tuple, enumerated[spec.name]))
+            shapes = enumerated[spec.name]
+            if len(enumerated) == 1:  # With several inputs, repeats keep their shapes paired.
+                shapes = list(dict.fromkeys(shapes))
             shape = ct.EnumeratedShapes(shapes, default=shapes[0])
         elif spec.name in bounds:
             shape = ct.Shape(list(map(dimension, bounds[spec.name])))

@@ -66,6 +66,11 @@ def mod(node: ir.Node, x: Var, y: Var) -> Var:
         return mb.mul(x=mb.mod(x=mb.abs(x=x), y=mb.abs(x=y)), y=mb.sign(x=x))
     if mil.is_float(x):
         raise Unsupported("on floats it must have fmod=1")
+    return floor_mod(x, y)
+
+
+def floor_mod(x: Var, y: Var) -> Var:
+    """With the sign of y. Apple leaves open what MIL's own op gives for negative numbers."""
     return mb.sub(x=x, y=mb.mul(x=mb.floor_div(x=x, y=y), y=y))
 
 

@@ -26,8 +26,7 @@ def gather(node: ir.Node, x: Var, indices: Var) -> Var:
             return sizes.pick(x, axis, taken[0])
         if taken and taken[0] >= 0 and taken == list(range(taken[0], taken[-1] + 1)):
             return sliced(x, {axis: slice(taken[0], taken[-1] + 1)})
-    indices = _from_start(indices, [sizes.size(x, axis)])
-    return mil.cast(mb.gather(x=mil.numeric(x), indices=indices, axis=axis), mil.dtype(x))
+    return sizes.take(x, _from_start(indices, [sizes.size(x, axis)]), axis)
 
 
 def gather_elements(node: ir.Node, x: Var, indices: Var) -> Var:
@@ -88,9 +87,16 @@ def non_zero(node: ir.Node, x: Var) -> Var:
     return mb.transpose(x=mb.non_zero(x=x), perm=[1, 0])
 
 
-def _positions(x: Var, axis: int) -> Var:
-    end = sizes.reshape(sizes.vector([sizes.size(x, axis)]), [])
-    return mb.range_1d(start=0, end=end, step=1)
+def reverse_sequence(node: ir.Node, x: Var, lengths: Var) -> Var:
+    """tf2onnx spells flips and backward recurrences so."""
+    time, shape = node.attributes.get_int("time_axis", 0), sizes.sizes(x)
+    steps = sizes.unsqueeze(sizes.span(0, shape[time]), [1 - time])
+    mirrored = mb.sub(x=mb.sub(x=sizes.unsqueeze(lengths, [time]), y=1), y=steps)
+    order = mb.select(cond=mb.less(x=mirrored, y=0), a=steps, b=mirrored)
+    rows = sizes.unsqueeze(sizes.span(0, shape[1 - time]), [time])
+    first, second = (rows, order) if time else (order, rows)
+    places = mb.add(x=mb.mul(x=first, y=shape[1]), y=second)
+    return sizes.take(sizes.reshape(x, [sizes.product(shape[:2]), *shape[2:]]), places, 0)
 
 
 def one_hot(node: ir.Node, indices: Var, depth: Var, values: Var) -> Var:
@@ -101,7 +107,8 @@ def one_hot(node: ir.Node, indices: Var, depth: Var, values: Var) -> Var:
 
 
 def trilu(node: ir.Node, x: Var, k: Var = None) -> Var:
-    diagonal = mb.sub(x=_positions(x, -1), y=sizes.unsqueeze(_positions(x, -2), [1]))
+    rows, columns = (sizes.span(0, sizes.size(x, axis)) for axis in (-2, -1))
+    diagonal = mb.sub(x=columns, y=sizes.unsqueeze(rows, [1]))
     compare = mb.greater_equal if node.attributes.get_int("upper", 1) else mb.less_equal
     kept = compare(x=diagonal, y=0 if k is None else sizes.reshape(k, []))
     return mb.select(cond=kept, a=x, b=mil.scalar(0, x))

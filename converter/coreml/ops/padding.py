@@ -11,28 +11,32 @@ import onnx_ir as ir
 
 from normfold.converter.coreml import mil, sizes
 from normfold.converter.coreml.mil import Unsupported, Var, integers, mb
-from normfold.converter.coreml.sizes import known, sliced
+from normfold.converter.coreml.ops.elementwise import floor_mod
+from normfold.converter.coreml.sizes import Size, known, sliced
 
 _MIL_MODES = {"reflect": "reflect", "edge": "replicate"}
 
 
 def pad(node: ir.Node, x: Var, pads: Var, value: Var = None, axes: Var = None) -> Var:
-    mode, flat = node.attributes.get_string("mode", "constant"), integers(pads)
+    mode, flat = node.attributes.get_string("mode", "constant"), sizes.elements(pads)
+    if mode not in ("constant", *_MIL_MODES, "wrap"):
+        raise Unsupported(f"its mode is '{mode}'")
+    filler = mil.scalar(0 if value is None or not np.size(value.val) else np.ravel(value.val)[0], x)
     chosen = range(x.rank) if axes is None else [axis % x.rank for axis in integers(axes)]
-    given = dict(
-        zip(chosen, zip(flat[: len(chosen)], flat[len(chosen) :], strict=True), strict=True)
-    )
+    given = {}
+    for axis, before, after in zip(chosen, flat[: len(chosen)], flat[len(chosen) :], strict=True):
+        if isinstance(before, int) and isinstance(after, int):
+            given[axis] = before, after
+        else:
+            x = _by_computed_amounts(x, axis, (before, after), mode, filler)
     crops = {
         axis: slice(-before if before < 0 else None, after if after < 0 else None)
         for axis, (before, after) in given.items()
     }
     amounts = {axis: (max(b, 0), max(a, 0)) for axis, (b, a) in given.items() if max(b, a) > 0}
     if mode == "constant":
-        filler = 0 if value is None or not np.size(value.val) else np.ravel(value.val)[0]
-        return sliced(_constant(x, amounts, mil.scalar(filler, x)), crops)
+        return sliced(_constant(x, amounts, filler), crops)
     x = sliced(x, crops)
-    if mode not in (*_MIL_MODES, "wrap"):
-        raise Unsupported(f"its mode is '{mode}'")
     native = {axis: pair for axis, pair in amounts.items() if _is_native(x, axis, pair, mode)}
     if last_two := {axis: pair for axis, pair in native.items() if axis >= x.rank - 2}:
         x = _mil_pad(x, last_two, _MIL_MODES[mode])
@@ -77,4 +81,22 @@ def _copied(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
         tail = [sliced(x, {axis: slice(None, after)})] if after else []
         return mb.concat(values=[*head, x, *tail], axis=axis)
     indices = np.pad(np.arange(sizes.fixed_size(x, axis), dtype=np.int32), pair, mode)
-    return mil.cast(mb.gather(x=mil.numeric(x), indices=indices, axis=axis), mil.dtype(x))
+    return sizes.take(x, indices, axis)
+
+
+def _by_computed_amounts(x: Var, axis: int, pair: tuple[Size, Size], mode: str, filler: Any) -> Var:
+    """A gather, since MIL's pad takes computed amounts but then fails on a Mac above rank 1."""
+    before, after, length = (sizes.vector([size]) for size in (*pair, sizes.size(x, axis)))
+    at, last = sizes.span(mb.mul(x=before, y=-1), mb.add(x=length, y=after)), mb.sub(x=length, y=1)
+    if mode == "wrap":
+        return sizes.take(x, floor_mod(at, length), axis)
+    if mode == "reflect":
+        period = mb.maximum(x=mb.mul(x=last, y=2), y=1)
+        at = floor_mod(at, period)
+        return sizes.take(x, mb.minimum(x=at, y=mb.sub(x=period, y=at)), axis)
+    nearest = mb.minimum(x=mb.maximum(x=at, y=0), y=last)
+    y = sizes.take(x, nearest, axis)
+    if mode == "edge":
+        return y
+    inside = sizes.unsqueeze(mb.equal(x=at, y=nearest), range(1, x.rank - axis))
+    return mb.select(cond=inside, a=y, b=filler)

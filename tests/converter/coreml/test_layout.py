@@ -6,7 +6,7 @@ from written_packages import check, noise, one_node, parse
 
 from normfold.runtime.errors import NormfoldError
 
-SEEDS = range(int(__import__("os").environ.get("N", 12)))
+SEEDS = range(12)
 FAR = 2**63 - 1
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from written_packages import check, noise, one_node, parse
 
-SEEDS = range(int(__import__("os").environ.get("N", 16)))
+SEEDS = range(16)
 PADDINGS = ["NOTSET", "NOTSET", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
 

@@ -1,4 +1,4 @@
-"""Resize in all its modes, and GridSample.
+"""Resize in all its modes.
 
 A resize is separable: along one axis each output is a weighted sum of a few inputs, its taps.
 Where the taps are those of one of Core ML's own ops, that op is written. Otherwise they become a
@@ -204,6 +204,9 @@ def _native(node: ir.Node, x: Var, pair: list[Axis]) -> Var | None:
     mode = node.attributes.get_string("mode", "nearest")
     if not mil.is_float(x) or x.rank < 3 or mode == "cubic":
         return None
+    if [axis.index for axis in pair] == [x.rank - 2]:  # Only the height changes.
+        width = sizes.size(x, -1)
+        pair = [*pair, Axis(x.rank - 1, width, width, 1.0)]
     others = [axis for axis in range(x.rank) if axis not in [one.index for one in pair]]
     order = others + [axis.index for axis in pair]
     ratios = [axis.new / axis.old if axis.fixed else axis.scale for axis in pair]
@@ -249,9 +252,7 @@ def _by_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
         return _by_computed_taps(node, x, axis)
     indices, weights, outside = _taps(node, axis)
     if len(indices) == 1 and not outside.any():
-        return mil.cast(
-            mb.gather(x=mil.numeric(x), indices=indices[0], axis=axis.index), mil.dtype(x)
-        )
+        return sizes.take(x, indices[0], axis.index)
     if axis.old * axis.new <= _MAX_MATRIX_ELEMENTS and x.rank > 1:
         matrix = np.zeros((axis.old, axis.new))
         np.add.at(matrix, (indices, np.arange(axis.new)), weights)
@@ -276,8 +277,7 @@ def _by_computed_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
     if mode == "cubic" or transform == "tf_crop_and_resize" or node.attributes.get_int("antialias"):
         raise Unsupported("a cubic, cropping or antialiased resize needs fixed sizes")
     old, new = (_Computed(mil.cast(sizes.vector([n]), np.float32)) for n in (axis.old, axis.new))
-    count = sizes.reshape(sizes.vector([axis.new]), [])
-    i = _Computed(mil.cast(mb.range_1d(start=0, end=count, step=1), np.float32))
+    i = _Computed(mil.cast(sizes.span(0, axis.new), np.float32))
     scale = new / old if axis.scale is None else axis.scale
     at = _at_most(_coordinates(transform, i, old, new, scale, axis.roi), old - 1).apply(
         "maximum", 0
@@ -287,7 +287,7 @@ def _by_computed_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
         return _Computed(mb.floor(x=value.var))
 
     def taken(position: _Computed) -> Var:
-        return mb.gather(x=x, indices=mil.cast(position.var, np.int32), axis=axis.index)
+        return sizes.take(x, mil.cast(position.var, np.int32), axis.index)
 
     if mode == "nearest":
         return taken(_nearest(node, at, floor))
@@ -295,24 +295,3 @@ def _by_computed_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
     low, high = taken(below), taken(_at_most(below + 1, old - 1))
     share = sizes.reshape((at - below).var, [-1] + [1] * (x.rank - 1 - axis.index))
     return mb.add(x=low, y=mb.mul(x=mb.sub(x=high, y=low), y=mil.cast(share, mil.dtype(x))))
-
-
-def grid_sample(node: ir.Node, x: Var, grid: Var) -> Var:
-    mode = node.attributes.get_string("mode", "linear")
-    aligned = bool(node.attributes.get_int("align_corners", 0))
-    if x.rank != 4 or mode not in ("linear", "bilinear", "nearest"):
-        raise Unsupported("Core ML samples only 2-D images, linearly or by nearest neighbour")
-    paddings = {
-        "zeros": "constant",
-        "border": "border",
-        "reflection": "reflection" if aligned else "symmetric",
-    }
-    return mb.resample(
-        x=x,
-        coordinates=grid if mil.version() >= mil.IOS16 else mil.cast(grid, np.float32),
-        sampling_mode="nearest" if mode == "nearest" else "bilinear",
-        padding_mode=paddings[node.attributes.get_string("padding_mode", "zeros")],
-        padding_value=0.0,
-        coordinates_mode="normalized_minus_one_to_one",
-        align_corners=aligned,
-    )

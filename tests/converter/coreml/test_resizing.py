@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from written_packages import check, one_node, parse
 
-from normfold.converter.coreml.ops import resampling
+from normfold.converter.coreml.ops import resizing
 from normfold.runtime.errors import NormfoldError
 
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
-SEEDS = range(int(__import__("os").environ.get("N", 24)))
+SEEDS = range(24)
 
 
 def resize(shape, scales=None, sizes=None, transform="half_pixel", **attributes):
@@ -77,7 +77,7 @@ def test_channels_last():
 
 
 def test_a_long_axis_is_gathered_rather_than_multiplied_by_a_huge_matrix(monkeypatch):
-    monkeypatch.setattr(resampling, "_MAX_MATRIX_ELEMENTS", 10)
+    monkeypatch.setattr(resizing, "_MAX_MATRIX_ELEMENTS", 10)
     ops = check(resize((1, 2, 6, 5), [1, 1, 1.7, 2], mode="cubic"), (1, 2, 6, 5))
     assert "gather" in ops and "matmul" not in ops
 
