@@ -22,6 +22,7 @@ _STAND_INS = {
 
 _SIGNATURES = {
     "zip": (rb"PK(\x03\x04|\x05\x06)", "a zip archive, such as a .npz, .pt, .pt2 or .keras file"),
+    "xls": (rb"\xd0\xcf\x11\xe0", "an Excel workbook"),
     "npy": (rb"\x93NUMPY", "a NumPy array (.npy)"),
     "hdf5": (rb"\x89HDF\r\n", "an HDF5 file (.h5)"),
     "safetensors": (rb'.{4}\x00{4}\{["}]', "a .safetensors checkpoint"),

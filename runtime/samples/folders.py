@@ -8,6 +8,7 @@ import numpy as np
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.interface import Array
+from normfold.runtime.samples.class_names import plain_name
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 IMAGE_SUFFIXES = (
@@ -70,16 +71,16 @@ def folder_labels(
         for entry in folder.iterdir()
         if entry.is_dir() and not entry.name.startswith(_HOUSEKEEPING)
     )
-    known = None if classes is None else [str(name) for name in classes]
+    known = None if classes is None else [plain_name(str(name)) for name in classes]
+    strangers = sorted(name for name in set(owners) if plain_name(name) not in (known or ()))
     names: list[str] | None
-    if known is not None and set(owners) <= set(known):
-        index, names = {name: known.index(name) for name in set(owners)}, known
+    if known is not None and not strangers:
+        index, names = {name: known.index(plain_name(name)) for name in set(owners)}, known
     elif all(name.isdecimal() and len(name) < 10 for name in found):
         index, names = {name: int(name) for name in found}, known
     elif known is not None:
-        stranger = min(set(owners) - set(known))
         raise NormfoldError(
-            f"Sub-folder '{stranger}' of '{folder}' is not one of the classes "
+            f"Sub-folder '{strangers[0]}' of '{folder}' is not one of the classes "
             f"({', '.join(known[:5])}, ...); name it by its class, or by that class's number."
         )
     else:

@@ -12,10 +12,16 @@ def read(tmp_path, name, text, encoding="utf-8"):
     return read_class_names(tmp_path / name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \r\r\n"])
 def test_a_list_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read(tmp_path, "c.txt", newline.join([*NAMES, "", ""]), encoding) == NAMES
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp1250", "mac-roman"])
+def test_a_code_page_is_not_guessed(tmp_path, encoding):
+    with pytest.raises(NormfoldError, match=r"Line 2 of .*c\.csv.* save the file as UTF-8"):
+        read(tmp_path, "c.csv", "tea\r\ncafé\r\n", encoding)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +34,10 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("c.csv", "{0},{1},{2}\n"),
         ("c.csv", "index,name\n0,{0}\n1,{1}\n2,{2}\n"),
         ("c.csv", "sep=;\nMy classes;;\nlabel;id;note\n{2};3;x\n{0};1;y\n{1};2;z\n"),
+        ("c.csv", "no,animal\n0,{0}\n1,{1}\n2,{2}\n"),
+        ("c.csv", "class,name\nn01,{0}\nn02,{1}\nn03,{2}\n"),
+        ("c.csv", "name,note\n{0},\n{1},rare\n{2},\n"),
+        ("c.tsv", "My classes\n\n0\t{0}\n1\t{1}\n2\t{2}\n"),
         ("c.txt", "0\t{0}\n1\t{1}\n2\t{2}\n"),
     ],
 )
@@ -40,6 +50,10 @@ def test_tables_as_spreadsheets_save_them(tmp_path, name, layout):
     [
         ("c.txt", "a, b\nc, d\ne, f, g\n", ["a, b", "c, d", "e, f, g"]),
         ("c.csv", "a, b\nc, d\ne, f, g\n", ["a, b", "c, d", "e, f, g"]),
+        ("c.csv", "name\na, b\nc\nd\ne\n", ["a, b", "c", "d", "e"]),
+        ("c.csv", 'a\n"b\nc"\nlabel\n', ["a", "b c", "label"]),
+        ("c.csv", "stop\n20\n30\n", ["stop", "20", "30"]),
+        ("c.txt", "cafe\u0301\nbig\xa0dog\n", ["café", "big dog"]),
         ("c.txt", "0, a, b\n1, c\n", ["a, b", "c"]),
         ("c.txt", "0 cat\n1 big dog\n", ["cat", "big dog"]),
         ("c.txt", "20 mph\n30 mph\n", ["20 mph", "30 mph"]),
@@ -61,8 +75,11 @@ def test_other_layouts(tmp_path, name, text, names):
     [
         ("c.txt", "", "is empty"),
         ("c.txt", " \n\n", "no class names"),
-        ("c.txt", "a\0b\n", "damaged"),
+        ("c.txt", "cat\ndog\0\n", "damaged"),
         ("c.xlsx", "PK\3\4", "save the names as CSV"),
+        ("c.csv", "index,name\n", "no class names"),
+        ("c.csv", "index,name\n0,\n1,\n", "no class names"),
+        ("c.json", '{"cat": 0, "dog": 0}', "has 0 where 1 should be"),
         ("c.csv", "0,cat\n2,dog\n", "has 2 where 1 should be"),
         ("c.csv", "0,cat\n1,\n2,dog\n", "Class 1 .* has no name"),
         ("c.csv", "chat,cat\nchien,dog\n", "which column"),
