@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from normfold.converter.tuning import adapt as adapt
     from normfold.converter.tuning import train as train
     from normfold.runtime.errors import NormfoldError as NormfoldError
+    from normfold.runtime.kernels.wgsl import GpuArray as GpuArray
     from normfold.runtime.layer.layer import BatchNorm as BatchNorm
     from normfold.runtime.layer.optimizers import SGD as SGD
     from normfold.runtime.layer.optimizers import Adam as Adam
@@ -36,6 +37,7 @@ _HOMES = {
     "BatchNormWeights": "runtime.layer.weights",
     "ConversionReport": "converter.reports",
     "CoreMLOptions": "converter.coreml.options",
+    "GpuArray": "runtime.kernels.wgsl",
     "Gradients": "runtime.layer.state",
     "ImageInput": "converter.coreml.options",
     "ImageOptions": "runtime.samples.options",

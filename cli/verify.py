@@ -40,6 +40,8 @@ def command(
     from normfold.runtime.files import check_output
 
     if report is not None:
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise NormfoldError(f"Cannot write {report}: the name must end in .html.")
         check_output(report, [reference, candidate, *settings.values()])
         layers |= candidate is not None
     with progress("Comparing") as advance:

@@ -8,6 +8,7 @@ import numpy as np
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.interface import Array, Tensors, TensorSpec
+from normfold.runtime.limits import MAX_INPUT_ELEMENTS, check_shape
 
 Shapes = Mapping[str, Sequence[int]]
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
@@ -45,6 +46,8 @@ def resolve_shapes(shapes: Shapes, specs: Sequence[TensorSpec]) -> dict[str, tup
     for name in shapes.keys() - names.keys():
         problem = f"There is no input '{name}'" if name else "Say which input --shape is for"
         raise NormfoldError(f"{problem}: the model takes {'; '.join(map(str, specs))}.")
+    for shape in shapes.values():
+        check_shape("--shape", shape, MAX_INPUT_ELEMENTS)
     return {names[name]: tuple(shape) for name, shape in shapes.items()}
 
 

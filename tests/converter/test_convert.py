@@ -7,7 +7,7 @@ from rendered_text import paddle_inputs
 from small_models import oracle, relative_error, residual_net, save_text
 
 import normfold
-from normfold.converter import convert as pipeline
+from normfold.converter import output as pipeline
 
 X = np.random.default_rng(0).standard_normal((5, 4, 10, 10), np.float32)
 
