@@ -8,10 +8,15 @@ their names.
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveUnusedOpsetsPass
+from onnx_ir.passes.common import (
+    InlinePass,
+    LiftConstantsToInitializersPass,
+    RemoveInitializersFromInputsPass,
+    RemoveUnusedOpsetsPass,
+)
 
-from normfold.converter.edits import make_names_unique, subgraphs
-from normfold.converter.simplify.opsets import OLDEST
+from normfold.converter.edits import make_names_unique, reconciled
+from normfold.converter.simplify.forms import check_forms
 from normfold.converter.simplify.sweep import Sweep
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import IR_VERSION, OPSET
@@ -34,23 +39,19 @@ def canonicalise(
         graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
     _inline_functions(model)
     opset = graph.opset_imports.get("", OPSET)
-    if opset < OLDEST:
-        raise NormfoldError(
-            f"The model has opset {opset}, and the oldest that normfold reads is {OLDEST}. "
-            "Export it again, or raise its opset with onnx.version_converter."
-        )
-    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    check_forms(graph, opset)
+    RemoveInitializersFromInputsPass()(model)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     pinned = _pin(graph, shapes or {})
-    if not _is_sorted(graph, set()):
-        try:
-            graph.sort()
-        except ValueError as error:
-            raise NormfoldError("The model's graph has a cycle; export it again.") from error
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise NormfoldError("The model's graph has a cycle; export it again.") from error
 
     stated = [value.shape for value in graph.outputs]
     Sweep(opset, growth, strict=graph if pinned else None).run(graph)
     for value, shape in zip(graph.outputs, stated, strict=True):
-        value.shape = _reconciled(value.shape, shape)
+        value.shape = reconciled(value.shape, shape)
 
     graph.opset_imports[""] = max(opset, OPSET)
     model.ir_version = max(model.ir_version, IR_VERSION)
@@ -100,29 +101,3 @@ def _pin(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> bool:
         changed |= had != tuple(shape)
         found.shape = ir.Shape(shape)
     return changed
-
-
-def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
-    seen.add(None)
-    for node in graph:
-        if any(value is not None and value.producer() not in seen for value in node.inputs):
-            return False
-        if not all(_is_sorted(inner, seen) for inner in subgraphs(node)):
-            return False
-        seen.add(node)
-    return True
-
-
-def _reconciled(inferred: ir.Shape | None, stated: ir.Shape | None) -> ir.Shape | None:
-    """An output's shape: what inference found, filled in from what the model states."""
-    if stated is None or (inferred is not None and len(inferred) != len(stated)):
-        return inferred
-    sizes = []
-    for axis, said in enumerate(stated):
-        found = ir.SymbolicDim(None) if inferred is None else inferred[axis]
-        if isinstance(said, int):
-            vague = not isinstance(found, int) and found.value is None
-            sizes.append(said if vague and said >= 0 else found)
-        else:
-            sizes.append(found if isinstance(found, int) or said.value is None else said)
-    return ir.Shape(sizes)

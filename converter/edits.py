@@ -78,12 +78,27 @@ def discard(values: Iterable[ir.Value | None]) -> None:
             value.graph.remove(node, safe=True)
 
 
+def reconciled(inferred: ir.Shape | None, stated: ir.Shape | None) -> ir.Shape | None:
+    """An output's shape: what inference found, filled in from what the model states."""
+    if stated is None or (inferred is not None and len(inferred) != len(stated)):
+        return inferred
+    sizes = []
+    for axis, said in enumerate(stated):
+        found = ir.SymbolicDim(None) if inferred is None else inferred[axis]
+        if isinstance(said, int):
+            vague = not isinstance(found, int) and found.value is None
+            sizes.append(said if vague and said >= 0 else found)
+        else:
+            sizes.append(found if isinstance(found, int) or said.value is None else said)
+    return ir.Shape(sizes)
+
+
 def supersede(old: ir.Value, new: ir.Value) -> None:
     """Put a value that now holds what `old` held in its place, under its name."""
     takes_over(new, old)
     new.metadata_props.update(old.metadata_props)
     if old.is_graph_output():
-        new.shape, new.doc_string = old.shape, old.doc_string
+        new.shape, new.doc_string = reconciled(new.shape, old.shape), old.doc_string
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     discard([old])
 
@@ -107,7 +122,8 @@ def alias(old: ir.Value, same: ir.Value) -> None:
 def make_names_unique(model: ir.Model) -> None:
     """Rename later duplicates, never to a name in use. Omitted outputs stay nameless.
 
-    onnx_ir's own pass names those, and may hand one source tensor's name to another.
+    onnx_ir's NameFixPass names those, which makes a norm compute them, and may hand one source
+    tensor's name to another, which would pair the wrong layers.
     """
     graphs = list(model.graphs())
     nodes = [node for graph in graphs for node in graph]

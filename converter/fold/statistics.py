@@ -31,20 +31,9 @@ class Statistics:
 
 def read_statistics(node: ir.Node) -> Statistics | str:
     """The node's parameters, or why it has no fixed ones. Faulty ones are an error."""
-    name, x = label(node), node.inputs[0]
+    name = label(node)
     arrays = dict(zip(_ROLES, map(constant, node.inputs[1:]), strict=True))
     given = {role: array.astype(np.float64) for role, array in arrays.items() if array is not None}
-    channels: object = None
-    if x is not None and x.shape is not None:
-        channels = x.shape[1] if len(x.shape) > 1 else 1
-    for role, array in given.items():
-        if not isinstance(channels, int):
-            channels = array.size
-        if array.shape != (channels,):
-            raise NormfoldError(
-                f"Norm '{name}' has {channels} channels, but its {role} has the shape "
-                f"{list(array.shape)}. {_ADVICE}"
-            )
     training = node.attributes.get_int("training_mode", 0)
     for role, array in given.items():
         if not (training and role in ("mean", "variance")) and not np.isfinite(array).all():
@@ -66,7 +55,7 @@ def read_statistics(node: ir.Node) -> Statistics | str:
         )
     if len(given) < len(_ROLES):
         return "its parameters are only known at run time"
-    if channels == 0:
+    if not given["gamma"].size:
         return "it has no channels"
     return Statistics(**given, epsilon=epsilon)
 

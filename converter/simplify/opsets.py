@@ -1,8 +1,9 @@
 """Respelling nodes of opsets 7 to 19 in the canonical opset.
 
-onnx's version converter is not used: it rebuilds the whole model, weights included, drops
-metadata, refuses `spatial=0`, and changes what Resize 10 and Upsample compute. Between these
-opsets only the ops below changed in more than their accepted types and optional extras.
+onnx's version converter (1.24) is not used. It silently changes what a shrinking Resize 10
+computes; it refuses `spatial=0`, norms with five outputs, ImageScaler and `tf_half_pixel_for_nn`;
+and it copies all weights, which takes 2.5 s on ResNet-50 and cannot be done beyond 2 GiB. Between
+these opsets only the ops below changed in more than their accepted types and optional extras.
 """
 
 from collections.abc import Callable

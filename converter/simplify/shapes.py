@@ -14,7 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from normfold.converter.edits import op, operand, subgraphs
-from normfold.runtime.graphs import constant
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import constant, label
 from normfold.runtime.interface import Array
 
 Size = int | ir.SymbolicDim
@@ -35,10 +36,8 @@ class ShapeError(Exception):
 
 def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
     """Set the type and shape of a node's outputs from those of its inputs."""
-    if op(node) == "BatchNormalization":  # Folding gives the better message on wrong lengths.
-        for value, like in zip(node.outputs, (node.inputs[0], *node.inputs[3:]), strict=False):
-            if like is not None:
-                _assign(value, like.type, like.shape)
+    if op(node) == "BatchNormalization":
+        _infer_norm(node)
         return
     if op(node) == "If":
         branches = [graph.outputs for graph in subgraphs(node)]
@@ -59,8 +58,29 @@ def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
         if inferred is not None:
             shape = ir.serde.deserialize_type_proto_for_shape(inferred)
             _assign(value, ir.serde.deserialize_type_proto_for_type(inferred), shape)
+    if node.op_type == "Resize":
+        _scale_sizes(node)
     if (y := node.outputs[0]).shape is None or not y.shape.is_static():
         _sharpen(node, sizes)
+
+
+def _infer_norm(node: ir.Node) -> None:
+    x, *parameters = node.inputs
+    assert x is not None
+    channels = UNKNOWN if x.shape is None else x.shape[1] if len(x.shape) > 1 else 1
+    for role, value in zip(("gamma", "beta", "mean", "variance"), parameters, strict=True):
+        if value is None or value.shape is None or not value.shape.is_static():
+            continue
+        shape = value.shape.numpy()
+        channels = channels if isinstance(channels, int) else math.prod(shape)
+        if shape != (channels,):
+            raise NormfoldError(
+                f"Norm '{label(node)}' has {channels} channels, but its {role} has the shape "
+                f"{list(shape)}. Export the model from a sound checkpoint."
+            )
+    for value, like in zip(node.outputs, (x, *parameters[2:]), strict=False):
+        if like is not None:
+            _assign(value, like.type, like.shape)
 
 
 def _type_inputs(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
@@ -118,11 +138,6 @@ def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema) -> list[onnx.TypeProto 
             and (tensor.dtype.is_integer() or node.op_type in _READ_REAL_ARGUMENTS)
         ):
             data[name] = onnx.numpy_helper.from_array(tensor.numpy())
-    if node.op_type == "Resize" and (exact := _resized(node)) is not None:
-        del proto.input[1:]
-        proto.input.extend(["", "", "sizes"])
-        types["sizes"] = onnx.helper.make_tensor_type_proto(onnx.TensorProto.INT64, exact.shape)
-        data = {"sizes": onnx.numpy_helper.from_array(exact)}
     version = [onnx.helper.make_opsetid("", schema.since_version)]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, None, version)
@@ -131,14 +146,18 @@ def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema) -> list[onnx.TypeProto 
     return [found.get(name) for name in proto.output]
 
 
-def _resized(node: ir.Node) -> Array | None:
+def _scale_sizes(node: ir.Node) -> None:
     """Runtimes multiply in float32, where 10 × 0.7 is 7; in onnx's float64 it is below."""
-    x, scales = node.inputs[0], constant(operand(node, 2))
-    if x is None or x.shape is None or not x.shape.is_static() or scales is None:
-        return None
-    if "axes" in node.attributes or scales.shape != (len(x.shape),):
-        return None
-    return (np.array(x.shape.numpy(), np.float32) * scales).astype(np.int64)
+    x, y, scales = node.inputs[0], node.outputs[0], constant(operand(node, 2))
+    if x is None or x.shape is None or y.shape is None or scales is None:
+        return
+    for axis, scale in zip(
+        node.attributes.get_ints("axes", range(len(x.shape))), scales.flat, strict=False
+    ):
+        if scale == 1:
+            y.shape[axis] = x.shape[axis]
+        elif isinstance(size := x.shape[axis], int) and 0 < scale < 2**31:
+            y.shape[axis] = int(np.float32(size) * scale)
 
 
 def _sharpen(node: ir.Node, sizes: Sizes) -> None:

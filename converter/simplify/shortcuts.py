@@ -54,6 +54,25 @@ def _transpose(node: ir.Node) -> None:
         alias(node.outputs[0], x)
 
 
+def _conv(node: ir.Node) -> None:
+    """A Pad with zeros is the Conv's own padding. Keras and Paddle write it apart."""
+    pad = node.inputs[0] and node.inputs[0].producer()
+    if pad is None or op(pad) != "Pad" or pad.attributes.get_string("mode") not in (None, "constant"):
+        return
+    fill = np.zeros(1) if operand(pad, 2) is None else constant(pad.inputs[2])
+    if (pads := constant(pad.inputs[1])) is None or fill is None or fill.any() or operand(pad, 3):
+        return
+    own = node.attributes.get_ints("pads", [0] * (pads.size - 4))
+    if node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+        return
+    if pads.size != len(own) + 4 or pads.size % 2 or (pads < 0).any():
+        return
+    if not (sides := pads.reshape(2, -1))[:, :2].any():
+        node.attributes.pop("auto_pad", None)
+        node.attributes.add(ir.AttrInt64s("pads", (sides[:, 2:].ravel() + own).tolist()))
+        set_inputs(node, [pad.inputs[0], *node.inputs[1:]])
+
+
 def _resize(node: ir.Node) -> None:
     """Opset 11 had empty tensors stand for omitted inputs."""
     arrays = [constant(value) for value in node.inputs]
@@ -162,6 +181,7 @@ SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
     "Cast": _cast,
     "CastLike": _cast_like,
     "ConcatFromSequence": _concat_from_sequence,
+    "Conv": _conv,
     "Dropout": _dropout,
     "If": _if,
     "Resize": _resize,

@@ -1,13 +1,13 @@
 """One pass in graph order that upgrades, simplifies, types and, if it can, computes each node.
 
-A single pass is enough, since each node needs only what is known of its inputs.
+Each node needs only what is known of its inputs, so one pass is enough. onnx_ir's passes for
+shapes, identities and dead nodes each take the whole model, and would have to be repeated once
+for every size computed from another: in a transformer, once a layer.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-import onnx
 import onnx_ir as ir
 
 from normfold.converter.edits import alias, discard, is_read, op, subgraphs
@@ -54,11 +54,7 @@ class Sweep:
         if not any(map(is_read, node.outputs)):
             discard(node.outputs)
             return
-        _check_form(node, opset)
         self._visit_new(lambda: node.inputs)
-        if op(node) == "Constant" and "sparse_value" not in node.attributes:
-            _lift(node)
-            return
         certain = certain_branch(node)
         for inner in subgraphs(node) if certain is None else [certain]:
             for value in inner.inputs:
@@ -87,57 +83,5 @@ class Sweep:
         if op(node) != "Identity" and (arrays := evaluate(node, opset, self.sizes, self.growth)):
             for value, array in zip(node.outputs, arrays, strict=True):
                 if is_read(value):
-                    alias(value, add_constant(graph, _constant_name(value), array))
-
-
-def _constant_name(value: ir.Value) -> str:
-    return f"{value.name}.value" if value.is_graph_output() else str(value.name)
-
-
-def _lift(node: ir.Node) -> None:
-    """Turn a Constant node into an initializer, without reading its data."""
-    y, graph = node.outputs[0], node.graph
-    tensor = ir.convenience.get_const_tensor(y)
-    assert tensor is not None and graph is not None
-    name = _constant_name(y)
-    while name in graph.initializers:
-        name += "_"
-    value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
-    graph.register_initializer(value)
-    y.type, y.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
-    alias(y, value)
-
-
-@cache
-def _form(op_type: str, opset: int) -> tuple[int, int, dict[str, int], set[str]] | None:
-    """The fewest and most inputs, the type of each attribute, and the required attributes."""
-    if not onnx.defs.has(op_type, opset):
-        return None
-    schema = onnx.defs.get_schema(op_type, opset)
-    types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
-    required = {name for name, attribute in schema.attributes.items() if attribute.required}
-    return schema.min_input, schema.max_input, types, required
-
-
-def _check_form(node: ir.Node, opset: int) -> None:
-    """Later passes take a standard op's inputs and attributes for granted."""
-    if node.domain != "" or (form := _form(node.op_type, opset)) is None:
-        return
-    fewest, most, types, required = form
-    given = node.attributes
-    if not fewest <= len(node.inputs) <= most:
-        problem = f"it has {len(node.inputs)} inputs"
-    elif None in node.inputs[:fewest] and node.op_type not in ("Loop", "Resize", "Scan"):
-        problem = "a required input is left out"
-    elif missing := required - given.keys():
-        problem = f"it lacks the attribute '{min(missing)}'"
-    elif wrong := [name for name, a in given.items() if types.get(name, a.type) != a.type]:
-        problem = f"its attribute '{wrong[0]}' has the wrong type"
-    elif node.op_type == "Constant" and len(given) != 1:
-        problem = "it must have one value"
-    else:
-        return
-    raise NormfoldError(
-        f"Node '{label(node)}' is not a valid {node.op_type} of opset {opset}: {problem}. "
-        "Export the model again."
-    )
+                    name = f"{value.name}.value" if value.is_graph_output() else str(value.name)
+                    alias(value, add_constant(graph, name, array))

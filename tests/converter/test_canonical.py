@@ -68,7 +68,7 @@ def test_stale_shapes_are_not_believed():
     ],
 )
 def test_inferred_sizes_are_those_that_run(node):
-    text = f"(float[1,1,10,8] x) => (int64[4] y) {{ h = {node}  y = Shape(h) }}"
+    text = f"(float[N,1,10,8] x) => (int64[2] y) {{ h = {node}  y = Shape<start=2>(h) }}"
     assert canonical(parse(text, scales=[1, 1, 0.7, 1.0])).ops == ["Identity"]
 
 

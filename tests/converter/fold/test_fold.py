@@ -38,7 +38,7 @@ PARTS = {
 
 def graph(body, output="float[?,?,?,?]", x="float[2,4,4,4]", opset=20, dtype=None, **arrays):
     """BN(h) is a norm with a negative gamma, and BN+(h) one without."""
-    body = body.replace("BN+(", "BN(positive|").replace("SAME", "<pads = [1,1,1,1]>")
+    body = body.replace("BN+(", "BN(positive|").replace(" SAME(", "<pads = [1,1,1,1]>(")
     lines = []
     for line in body.split(";"):
         if "BN(" in line:

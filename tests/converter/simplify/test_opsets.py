@@ -5,19 +5,17 @@ from itertools import pairwise
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 from folding import canonical, parse
 
-from normfold.converter.canonical import canonicalise
-from normfold.converter.simplify.opsets import OLDEST, UPGRADES
-from normfold.runtime.errors import NormfoldError
+from normfold.converter.simplify.opsets import UPGRADES
 from normfold.runtime.graphs import OPSET
+from normfold.runtime.onnx_structure import OLDEST_OPSET
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
     "up": [1, 1, 1.5, 2.5],
-    "down": [1, 1, 0.6, 0.7],
+    "down": [1, 1, 0.6, 0.75],
     "mixed": [1, 1, 0.6, 2.5],
     "nothing": np.zeros(0),
     "index": np.zeros((1, 3, 5, 10), np.int64),
@@ -89,15 +87,10 @@ def test_every_op_that_lost_or_changed_an_attribute_has_an_upgrade():
                 key not in new.attributes or new.attributes[key].default_value != was.default_value
                 for key, was in old.attributes.items()
             )
-            if changed and OLDEST < new.since_version <= OPSET:
+            if changed and OLDEST_OPSET < new.since_version <= OPSET:
                 assert any(since >= new.since_version for since, _ in UPGRADES[name]), name
 
 
 def test_a_newer_opset_is_kept():
     source = parse("(float[2] x) => (float[2] y) { y = Relu(x) }", 22)
     assert canonical(source).model.opset_imports == {"": 22}
-
-
-def test_an_opset_before_7_is_refused():
-    with pytest.raises(NormfoldError, match="opset 6"):
-        canonicalise(ir.from_proto(parse("(float[2] x) => (float[2] y) { y = Relu(x) }", 6)))
