@@ -161,7 +161,9 @@ class CoreMLOptions:
 
 
 def is_channels_last(shape: Sequence[object] | None) -> bool:
-    return shape is not None and len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3)
+    if shape is None or len(shape) != 4:
+        return False
+    return shape[1] != 3 and (shape[3] == 3 or shape[3] == 1 != shape[1])
 
 
 def by_input(given: Mapping[str, T], inputs: Sequence[str], flag: str) -> dict[str, T]:

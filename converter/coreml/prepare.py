@@ -8,7 +8,6 @@ from normfold.converter.canonical import canonicalise
 from normfold.converter.coreml.classifier import find_classifier
 from normfold.converter.coreml.images import take_image
 from normfold.converter.coreml.options import CoreMLOptions, SizeRange, by_input, is_channels_last
-from normfold.converter.coreml.ranks import lower_ranks
 from normfold.converter.coreml.support import check_support
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.interface import (
@@ -55,8 +54,6 @@ def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
             value.shape = ir.Shape(shapes.pop(name))
         take_image(graph, value, image)
     canonicalise(model, shapes, growth=_GROWTH)
-    if lower_ranks(graph):
-        canonicalise(model, growth=_GROWTH)
     check_support(graph)
     return notes + _type_notes(model) + _classifier_notes(model, options)
 

@@ -12,6 +12,7 @@ from normfold.converter.coreml.lowerings import LOWERINGS
 from normfold.converter.coreml.mil import Unsupported, Var
 from normfold.converter.coreml.names import name_variables
 from normfold.converter.coreml.ops import activations
+from normfold.converter.coreml.ranks import Packed, is_high, lower_packed
 from normfold.converter.coreml.validation import check_program, check_result
 from normfold.runtime.coreml import apple
 from normfold.runtime.errors import NormfoldError
@@ -72,7 +73,7 @@ def _name(
     originals: dict[Var, str] = {}
     used: set[str] = set()
     for var, value in (*interface.items(), *((var, value) for value, var in variables.items())):
-        if var in originals or var in wishes or not value.name:
+        if isinstance(var, Packed) or var in originals or var in wishes or not value.name:
             continue
         if value.name not in used:
             originals[var] = value.name
@@ -129,7 +130,12 @@ def _variable(value: ir.Value, variables: dict[ir.Value, Var]) -> Var:
         held = mil.held_as(array.dtype)
         if held == np.int32 and not np.can_cast(array.dtype, held):
             array = array.clip(np.iinfo(held).min, np.iinfo(held).max)
-        variables[value] = mil.const(np.asarray(array, held))
+        array = np.asarray(array, held)
+        variables[value] = (
+            Packed(mil.const(array.ravel()), list(array.shape))
+            if is_high(value)
+            else mil.const(array)
+        )
     return variables[value]
 
 
@@ -141,7 +147,8 @@ def _lower_graph(graph: ir.Graph, variables: dict[ir.Value, Var]) -> None:
         try:
             results = _lower_neuron(node, variables, done) or _lower_node(node, variables)
             for value, var in results.items():
-                check_result(value, var)
+                if not isinstance(var, Packed):
+                    check_result(value, var)
         # The builder has no exception of its own for what it refuses.
         except (Unsupported, AssertionError, LookupError, NotImplementedError, ValueError) as error:
             reason = " ".join(str(error).split()).rstrip(".")
@@ -156,19 +163,21 @@ def _lower_neuron(
     node: ir.Node, variables: dict[ir.Value, Var], done: set[ir.Node]
 ) -> dict[ir.Value, Var]:
     for x in node.inputs:
-        if x is None or x not in variables or not mil.is_float(variables[x]):
+        var = variables.get(x) if x is not None else None
+        if x is None or var is None or isinstance(var, Packed) or not mil.is_float(var):
             continue
         match = match_neuron(x, only_reader=False)
         if match is None or len(match.nodes) == 1 or node not in match.nodes:
             continue
         if match.neuron.name in _NATIVE_NEURONS:
             done.update(match.nodes)
-            return {match.output: activations.apply(match.neuron, variables[x])}
+            return {match.output: activations.apply(match.neuron, var)}
     return {}
 
 
 def _lower_node(node: ir.Node, variables: dict[ir.Value, Var]) -> dict[ir.Value, Var]:
     inputs = [None if value is None else _variable(value, variables) for value in node.inputs]
-    results = LOWERINGS[node.op_type].lower(node, *inputs)
+    high = any(map(is_high, node.outputs)) or any(isinstance(x, Packed) for x in inputs)
+    results = (lower_packed if high else LOWERINGS[node.op_type].lower)(node, *inputs)
     pairs = zip(node.outputs, results if isinstance(results, list) else [results], strict=False)
     return {value: var for value, var in pairs if value.uses() or value.is_graph_output()}

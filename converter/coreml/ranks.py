@@ -1,114 +1,79 @@
-"""Rewriting the parts of a graph whose tensors have more axes than Core ML's five.
+"""Lowering the ops whose tensors have more axes than Core ML's five.
 
-Pixel shuffles and window attention reshape to six or more axes, do little there, and reshape
-back. Neighbouring axes that an op treats alike can be merged, so each such op becomes the same op
-between two reshapes, and the tensor of high rank is never made.
+Pixel shuffles, window attention and YOLO's heads reshape to six or more axes, do little there,
+and reshape back. Neighbouring axes that an op treats alike can be merged, so each such op becomes
+the same op between two reshapes, and the tensor of high rank is never made.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from normfold.converter.coreml.mil import MAX_RANK
-from normfold.converter.coreml.sizes import declared
-from normfold.runtime.graphs import add_constant, constant, label
+from normfold.converter.coreml import sizes
+from normfold.converter.coreml.lowerings import LOWERINGS
+from normfold.converter.coreml.mil import MAX_RANK, Unsupported, Var, integers, mb
+from normfold.converter.coreml.ops import layout
+from normfold.converter.coreml.sizes import Size, product
 
-Shape = list[int]
-"""A flexible size is -1, and so is its product with others."""
+Shape = list[Size]
 
-_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
-_ELEMENTWISE = {
-    "Abs", "Add", "And", "Cast", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor",
-    "Gelu", "Greater", "HardSigmoid", "HardSwish", "LeakyRelu", "Less", "Log", "Max", "Min", "Mul",
-    "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Sigmoid", "Sin", "Softplus", "Sqrt", "Sub",
-    "Sum", "Tanh", "Where",
-}  # fmt: skip
+_ELEMENTWISE = """Abs Add And Cast Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater HardSigmoid
+    HardSwish Identity LeakyRelu Less Log Max Min Mul Neg Not Or Pow Reciprocal Relu Sigmoid Sin
+    Softplus Sqrt Sub Sum Tanh Where""".split()
 
 
-class _Impossible(Exception):
-    """The node stays, and the check for support then refuses it by name."""
+@dataclass(frozen=True)
+class Packed:
+    """A tensor of any rank: `var` holds its numbers, in their order, in at most five axes."""
+
+    var: Var
+    shape: Shape
+
+    def view(self, shape: Shape | None = None) -> Var:
+        shape = self.shape if shape is None else shape
+        if len(shape) > MAX_RANK:
+            raise Unsupported(f"it needs {len(shape)} axes, and Core ML's limit is {MAX_RANK}")
+        return sizes.reshape(self.var, shape)
+
+    def around(self, axis: int) -> Var:
+        """In three axes, of which `axis` is the middle one."""
+        after = self.shape[axis:][1:]
+        return self.view([product(self.shape[:axis]), self.shape[axis], product(after)])
+
+    def replaced(self, axis: int, y: Var, middle: Shape | None = None) -> "Packed":
+        """The result `y` of an op along the middle axis of `around`."""
+        middle = [sizes.size(y, 1)] if middle is None else middle
+        return Packed(y, self.shape[:axis] + middle + self.shape[axis:][1:])
 
 
-class _Rewriter:
-    def __init__(self, graph: ir.Graph, node: ir.Node, stand_ins: dict[ir.Value, ir.Value]) -> None:
-        self.graph, self.node, self.stand_ins = graph, node, stand_ins
-        self.nodes: list[ir.Node] = []
-
-    def op(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[ir.Value]:
-        name = f"{label(self.node)}.{len(self.nodes)}"
-        values = [
-            x if isinstance(x, ir.Value | None) else self._integers(f"{name}.{slot}", x)
-            for slot, x in enumerate(inputs)
-        ]
-        self.nodes.append(ir.node(op, values, attributes, num_outputs=outputs, name=name))
-        for index, value in enumerate(self.nodes[-1].outputs):
-            value.name = f"{name}.merged{index}"
-        return list(self.nodes[-1].outputs)
-
-    def _integers(self, name: str, values: Sequence[int]) -> ir.Value:
-        return add_constant(self.graph, name, values, ir.DataType.INT64)
-
-    def view(self, x: ir.Value | None, shape: Shape) -> ir.Value:
-        assert x is not None
-        if len(shape) > MAX_RANK or shape.count(-1) > 1:
-            raise _Impossible
-        return self.op("Reshape", self.stand_ins.get(x, x), shape)[0]
-
-    def again(self, *inputs: Any, **attributes: Any) -> list[ir.Value]:
-        """The node's own op, with some attributes changed."""
-        kept = {**self.node.attributes, **attributes}
-        return self.op(self.node.op_type, *inputs, outputs=len(self.node.outputs), **kept)
-
-
-def lower_ranks(graph: ir.Graph) -> bool:
-    """Rewrite what can be, and say whether anything was; the graph then needs canonicalising."""
-    stand_ins: dict[ir.Value, ir.Value] = {}  # The same numbers in the same order, in few axes.
-    changed = False
-    for node in list(graph):
-        rule = _rule(node)
-        if rule is None or not any(map(_is_high, (*node.inputs, *node.outputs))):
-            continue
-        rewriter = _Rewriter(graph, node, stand_ins)
-        try:
-            results = [
-                result if _is_high(value) else rewriter.view(result, _shape(value))
-                for value, result in zip(node.outputs, rule(rewriter, node), strict=True)
-            ]
-        except _Impossible:
-            continue
-        graph.insert_before(node, rewriter.nodes)
-        for value, result in zip(node.outputs, results, strict=True):
-            if _is_high(value):
-                stand_ins[value] = result
-            else:
-                result.name, result.type, result.shape = value.name, value.type, value.shape
-                value.replace_all_uses_with(result, replace_graph_outputs=True)
-                value.name = f"{value.name}.unused"
-        changed = True
-    return changed
-
-
-def _is_high(value: ir.Value | None) -> bool:
+def is_high(value: ir.Value | None) -> bool:
     return value is not None and value.shape is not None and len(value.shape) > MAX_RANK
 
 
-def _shape(value: ir.Value | None) -> Shape:
-    if (shape := declared(value)) is None:
-        raise _Impossible
-    return [-1 if size is None else size for size in shape]
+def lower_packed(node: ir.Node, *inputs: Var | Packed) -> list[Var | Packed]:
+    """Like the node's ordinary lowering, but tensors of high rank come and go packed."""
+    if node.op_type not in RULES:
+        raise Unsupported(f"it has a tensor of more axes than Core ML's {MAX_RANK}")
+    packed = [
+        x if x is None or isinstance(x, Packed) else Packed(x, sizes.sizes(x)) for x in inputs
+    ]
+    results = []
+    for value, y in zip(node.outputs, RULES[node.op_type](node, *packed), strict=True):
+        y = Packed(y.var, sizes.refined(y.shape, value))
+        results.append(y if len(y.shape) > MAX_RANK else y.view())
+    return results
 
 
-def _integers(value: ir.Value | None) -> list[int]:
-    if (array := constant(value)) is None:
-        raise _Impossible
-    return [int(number) for number in array.ravel()]
-
-
-def _product(sizes: Sequence[int]) -> int:
-    return -1 if -1 in sizes else math.prod(sizes)
+def _again(node: ir.Node, *inputs: Var, **attributes: Any) -> list[Var]:
+    """The ordinary lowering of the node's op, with some attributes changed."""
+    given = {**node.attributes, **attributes}
+    other = ir.node(node.op_type, [None], given, num_outputs=len(node.outputs))
+    results = LOWERINGS[node.op_type].lower(other, *inputs)
+    return results if isinstance(results, list) else [results]
 
 
 def _runs(kinds: Sequence[Any]) -> list[list[int]]:
@@ -118,23 +83,57 @@ def _runs(kinds: Sequence[Any]) -> list[list[int]]:
 
 
 def _merged(shape: Shape, runs: list[list[int]]) -> Shape:
-    return [_product([shape[axis] for axis in run]) for run in runs]
+    return [product(shape[axis] for axis in run) for run in runs]
 
 
-def _around(shape: Shape, axis: int) -> Shape:
-    return [_product(shape[:axis]), shape[axis], _product(shape[axis:][1:])]
+def _broadcast(*shapes: Shape) -> tuple[Shape, list[Shape]]:
+    """The result's shape, and those of the operands with the axes merged that broadcast alike."""
+    rank = max(map(len, shapes))
+    aligned = [[1] * (rank - len(shape)) + shape for shape in shapes]
+    axes = list(zip(*aligned, strict=True))
+    result = [min(axis, key=lambda n: (n == 1, not isinstance(n, int))) for axis in axes]
+    runs = _runs([None if set(axis) == {1} else [n == 1 for n in axis] for axis in axes])
+    return result, [_merged(shape, runs) if rank else [] for shape in aligned]
 
 
-def _reshape(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    assert node.inputs[0] is not None
-    return [r.stand_ins.get(node.inputs[0], node.inputs[0])]
+def _shape(node: ir.Node, x: Packed) -> list[Packed]:
+    picked = x.shape[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+    return [Packed(sizes.vector(picked), [len(picked)])]
 
 
-def _transpose(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
+def _reshape(node: ir.Node, x: Packed, target: Packed) -> list[Packed]:
+    shape = layout.target_sizes(node, x.shape, target.var)
+    if -1 in shape:
+        rest = product(size for size in shape if size != -1)
+        left = mb.floor_div(x=sizes.vector([product(x.shape)]), y=sizes.vector([rest]))
+        shape[shape.index(-1)] = sizes.elements(left)[0]
+    return [Packed(x.var, shape)]
+
+
+def _flatten(node: ir.Node, x: Packed) -> list[Packed]:
+    axis = node.attributes.get_int("axis", 1)
+    return [Packed(x.var, [product(x.shape[:axis]), product(x.shape[axis:])])]
+
+
+def _squeeze(node: ir.Node, x: Packed, axes: Packed | None = None) -> list[Packed]:
+    if axes is None:
+        return [Packed(x.var, [size for size in x.shape if size != 1])]
+    gone = {axis % len(x.shape) for axis in integers(axes.var)}
+    return [Packed(x.var, [size for axis, size in enumerate(x.shape) if axis not in gone])]
+
+
+def _unsqueeze(node: ir.Node, x: Packed, axes: Packed) -> list[Packed]:
+    shape, added = list(x.shape), integers(axes.var)
+    for axis in sorted(axis % (len(x.shape) + len(added)) for axis in added):
+        shape.insert(axis, 1)
+    return [Packed(x.var, shape)]
+
+
+def _transpose(node: ir.Node, x: Packed) -> list[Packed]:
     """Move one run of axes into place at a time, until the rest is a transpose of few axes."""
-    x, shape = _reshape(r, node)[0], _shape(node.inputs[0])
-    wanted = [a for a in node.attributes.get_ints("perm", range(len(shape))[::-1]) if shape[a] != 1]
-    order = sorted(wanted)
+    full = node.attributes.get_ints("perm", range(len(x.shape))[::-1])
+    wanted = [axis for axis in full if x.shape[axis] != 1]
+    y, order = x.var, sorted(wanted)
     while order != wanted:
         runs = _runs([wanted.index(axis) - place for place, axis in enumerate(order)])
         groups = [[order[place] for place in run] for run in runs]
@@ -146,99 +145,90 @@ def _transpose(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
             due = next(index for index, group in enumerate(groups) if group[0] == following)
             parts = groups[:done], groups[done:due], groups[due : due + 1], groups[due + 1 :]
             groups, perm = [list(itertools.chain(*part)) for part in parts], [0, 2, 1, 3]
-        [x] = r.op("Transpose", r.view(x, _merged(shape, groups)), perm=perm)
+        y = sizes.transpose(sizes.reshape(y, _merged(x.shape, groups)), perm)
         order = [axis for index in perm for axis in groups[index]]
+    return [Packed(y, [x.shape[axis] for axis in full])]
+
+
+def _elementwise(node: ir.Node, *xs: Packed | None) -> list[Packed]:
+    shape, merged = _broadcast(*(x.shape if x else [] for x in xs))
+    views = [x and (x.view(to) if x.shape else x.var) for x, to in zip(xs, merged, strict=True)]
+    return [Packed(LOWERINGS[node.op_type].lower(node, *views), shape)]
+
+
+def _expand(node: ir.Node, x: Packed, target: Packed) -> list[Packed]:
+    shape = sizes.refined(_broadcast(x.shape, sizes.elements(target.var))[0], node.outputs[0])
+    old, new = _broadcast(x.shape, shape)[1]
+    repeats = [wanted if size == 1 else 1 for size, wanted in zip(old, new, strict=True)]
+    return [Packed(layout.tiled(x.view(old), repeats), shape)]
+
+
+def _concat(node: ir.Node, *xs: Packed) -> list[Packed]:
+    axis = node.attributes["axis"].as_int()
+    return [xs[0].replaced(axis, *_again(node, *(x.around(axis) for x in xs), axis=1))]
+
+
+def _along_axis(default: int, node: ir.Node, x: Packed, *others: Packed) -> list[Packed]:
+    axis = node.attributes.get_int("axis", default)
+    results = _again(node, x.around(axis), *(other and other.var for other in others), axis=1)
+    return [x.replaced(axis, y) for y in results]
+
+
+def _gather(node: ir.Node, x: Packed, indices: Packed) -> list[Packed]:
+    axis = node.attributes.get_int("axis", 0)
+    [y] = _again(node, x.around(axis), indices.view([-1]), axis=1)
+    return [x.replaced(axis, y, indices.shape)]
+
+
+def _slice(node: ir.Node, x: Packed, *arguments: Packed | None) -> list[Packed]:
+    for axis, limits in layout.slice_limits(*(given and given.var for given in arguments)).items():
+        y = x.around(axis)
+        x = x.replaced(axis, sizes.sliced(y, {1: layout.cut(sizes.known(y)[1], *limits)}))
     return [x]
 
 
-def _broadcast(node: ir.Node, operands: Sequence[ir.Value | None]) -> tuple[list[Shape], Shape]:
-    """The shapes of the operands and the result, merged where all broadcast alike."""
-    result = _shape(node.outputs[0])
-    shapes = [[1] * (len(result) - len(shape)) + shape for shape in map(_shape, operands)]
-    runs = _runs(
-        [None if n == 1 else [shape[i] == 1 for shape in shapes] for i, n in enumerate(result)]
-    )
-    return [_merged(shape, runs) for shape in shapes], _merged(result, runs)
+def _scatter_nd(node: ir.Node, x: Packed, indices: Packed, updates: Packed) -> list[Packed]:
+    *places, depth = indices.shape
+    rows = indices.view([product(places), depth])
+    [y] = _again(node, x.view(), rows, updates.view([product(places), *x.shape[depth:]]))
+    return [Packed(y, x.shape)]
 
 
-def _elementwise(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    operands = [x for x in node.inputs if x is not None and _shape(x)]
-    shapes = dict(zip(operands, _broadcast(node, operands)[0], strict=True))
-    return r.again(*(r.view(x, shapes[x]) if x in shapes else x for x in node.inputs))
+def _reduce(node: ir.Node, x: Packed, axes: Packed | None = None) -> list[Packed]:
+    every = range(len(x.shape))
+    chosen = {axis % len(every) for axis in (integers(axes.var) if axes else ())}
+    if not chosen and not node.attributes.get_int("noop_with_empty_axes", 0):
+        chosen = set(every)
+    runs = _runs([axis in chosen for axis in every])
+    reduced = sizes.vector([index for index, run in enumerate(runs) if run[0] in chosen])
+    [y] = _again(node, x.view(_merged(x.shape, runs)), reduced, keepdims=1)
+    kept = [a for a in every if a not in chosen or node.attributes.get_int("keepdims", 1)]
+    return [Packed(y, [1 if axis in chosen else x.shape[axis] for axis in kept])]
 
 
-def _expand(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    [shape], result = _broadcast(node, node.inputs[:1])
-    if any(old == 1 and new == -1 for old, new in zip(shape, result, strict=True)):
-        raise _Impossible
-    return r.again(r.view(node.inputs[0], shape), [max(size, 1) for size in result])
+def _matmul(node: ir.Node, a: Packed, b: Packed) -> list[Packed]:
+    if min(len(a.shape), len(b.shape)) < 2:
+        raise Unsupported("it multiplies a tensor of high rank by a vector")
+    batch, (first, second) = _broadcast(a.shape[:-2], b.shape[:-2])
+    [y] = _again(node, a.view(first + a.shape[-2:]), b.view(second + b.shape[-2:]))
+    return [Packed(y, [*batch, a.shape[-2], b.shape[-1]])]
 
 
-def _along_axis(default: int, data: slice) -> "Rule":
-    """An op that works along its `axis` attribute, on the inputs that `data` picks."""
-
-    def rule(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-        axis, inputs = node.attributes.get_int("axis", default), list(node.inputs)
-        inputs[data] = [r.view(x, _around(_shape(x), axis)) for x in inputs[data]]
-        if node.op_type == "Gather":
-            inputs[1] = r.view(inputs[1], [-1]) if _shape(inputs[1]) else inputs[1]
-        return r.again(*inputs, axis=1)
-
-    return rule
-
-
-def _slice(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    x, shape, result = node.inputs[0], _shape(node.inputs[0]), _shape(node.outputs[0])
-    starts, ends, axes, steps = (*node.inputs[1:], None, None)[:4]
-    count = len(_integers(starts))
-    chosen = range(count) if axes is None else _integers(axes)
-    strides = [1] * count if steps is None else _integers(steps)
-    for axis, *cut in zip(chosen, _integers(starts), _integers(ends), strides, strict=True):
-        [x] = r.op("Slice", r.view(x, _around(shape, axis)), cut[:1], cut[1:2], [1], cut[2:])
-        shape[axis] = result[axis]
-    assert x is not None
-    return [x]
-
-
-def _reduce(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    shape = _shape(node.inputs[0])
-    axes = {axis % len(shape) for axis in _integers((*node.inputs, None)[1])}
-    if not axes:
-        raise _Impossible
-    runs = _runs([axis in axes for axis in range(len(shape))])
-    reduced = [index for index, run in enumerate(runs) if run[0] in axes]
-    return r.again(r.view(node.inputs[0], _merged(shape, runs)), reduced, keepdims=1)
-
-
-def _matmul(r: _Rewriter, node: ir.Node) -> list[ir.Value]:
-    rank, shapes = len(_shape(node.outputs[0])), list(map(_shape, node.inputs))
-    if min(map(len, shapes)) < 2:
-        raise _Impossible
-    a, b = ([1] * (rank - len(shape)) + shape for shape in shapes)
-    runs = _runs(
-        [None if m == n == 1 else (m == 1, n == 1) for m, n in zip(a[:-2], b[:-2], strict=True)]
-    )
-    pairs = zip(node.inputs, (a, b), strict=True)
-    return r.again(*(r.view(x, _merged(shape, runs) + shape[-2:]) for x, shape in pairs))
-
-
-Rule = Callable[[_Rewriter, ir.Node], list[ir.Value]]
-
-_RULES: dict[str, Rule] = {
-    **dict.fromkeys(_RESHAPES, _reshape),
+RULES: dict[str, Callable[..., list[Packed]]] = {
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"), _reduce),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), functools.partial(_along_axis, -1)),
+    "Split": functools.partial(_along_axis, 0),
+    "Shape": _shape,
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
     "Transpose": _transpose,
     "Expand": _expand,
+    "Concat": _concat,
+    "Gather": _gather,
     "Slice": _slice,
+    "ScatterND": _scatter_nd,
     "MatMul": _matmul,
-    "Concat": _along_axis(0, slice(None)),
-    "Split": _along_axis(0, slice(1)),
-    "Gather": _along_axis(0, slice(1)),
-    "Softmax": _along_axis(-1, slice(1)),
-    "LogSoftmax": _along_axis(-1, slice(1)),
 }
-
-
-def _rule(node: ir.Node) -> Rule | None:
-    return None if node.domain else _RULES.get(node.op_type)

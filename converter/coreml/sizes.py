@@ -41,6 +41,15 @@ def declared(value: ir.Value | None) -> list[int | None] | None:
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
 
 
+def refined(entries: Sequence[Size], value: ir.Value) -> list[Size]:
+    """The sizes of a tensor, with those that ONNX's inference knows made constant."""
+    inferred = declared(value) or [None] * len(entries)
+    return [
+        found if found is not None and not (isinstance(entry, int) and entry > 0) else entry
+        for entry, found in zip(entries, inferred, strict=True)
+    ]
+
+
 def fixed_size(x: Var, axis: int) -> int:
     if (found := known(x)[axis]) is None:
         raise Unsupported(f"axis {axis % x.rank} of its input must have a fixed size")
@@ -125,6 +134,8 @@ def reshape(x: Var, target: Sequence[Size]) -> Var:
         return x
     if not target:
         return mb.squeeze(x=reshape(x, [1]), axes=[0])
+    if x.op is not None and x.op.op_type == "reshape":
+        x = x.op.x
     return mb.reshape(x=x, shape=vector(target))
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from normfold.converter.coreml.lowerings import LOWERINGS
 from normfold.converter.coreml.mil import MAX_RANK, Unsupported, held_as
+from normfold.converter.coreml.ranks import RULES
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import constant, label
 
@@ -59,8 +60,9 @@ def _obstacle(node: ir.Node) -> str | None:
             held_as(value.type.dtype.numpy())
         except Unsupported as error:
             return str(error)
-        if value.shape is not None and len(value.shape) > MAX_RANK:
-            return f"it has a tensor of rank {len(value.shape)}, and Core ML's limit is {MAX_RANK}"
+        packable = node.op_type in RULES and not (value.is_graph_input() or value.is_graph_output())
+        if (rank := len(value.shape or ())) > MAX_RANK and not packable:
+            return f"it has a tensor of rank {rank}, and Core ML's limit is {MAX_RANK}"
         if node.op_type not in _TAKE_CLAMPED and _exceeds_int32(value):
             return "it has an integer beyond 32 bits"
     result = node.outputs[0].dtype

@@ -80,7 +80,34 @@ def scatter_elements(node: ir.Node, data: Var, indices: Var, updates: Var) -> Va
 
 def scatter_nd(node: ir.Node, data: Var, indices: Var, updates: Var) -> Var:
     indices = _from_start(indices, sizes.sizes(data)[: fixed_size(indices, -1)])
-    return _scatter("scatter_nd", node, data, indices, updates)
+    plain = node.attributes.get_string("reduction", "none") == "none"
+    if not plain or (slab := _slab(data, indices)) is None:
+        return _scatter("scatter_nd", node, data, indices, updates)
+    # PyTorch's `y[..., a:b] = z`. The Neural Engine has no scatter, and the indices would be huge.
+    axis, start, stop = slab
+    shape = sizes.sizes(data)
+    parts = [sizes.reshape(updates, [*shape[:axis], stop - start, *shape[axis + 1 :]])]
+    if start > 0:
+        parts.insert(0, sliced(data, {axis: slice(start)}))
+    if stop < shape[axis]:
+        parts.append(sliced(data, {axis: slice(stop, None)}))
+    return mb.concat(values=parts, axis=axis) if len(parts) > 1 else parts[0]
+
+
+def _slab(data: Var, indices: Var) -> tuple[int, int, int] | None:
+    """The axis, start and stop, if the indices are those of one slice, in order."""
+    depth = fixed_size(indices, -1)
+    if indices.val is None or None in known(data)[:depth]:
+        return None
+    rows = indices.val.reshape(-1, depth)
+    box = rows[-1] + 1 - rows[0]
+    partial = np.flatnonzero(box != data.shape[:depth])
+    if len(partial) > 1 or box.min() < 1 or box.prod() != len(rows):
+        return None
+    if not np.array_equal(rows - rows[0], np.indices(box).reshape(depth, -1).T):
+        return None
+    axis = int(partial[0]) if len(partial) else 0
+    return axis, int(rows[0, axis]), int(rows[-1, axis]) + 1
 
 
 def non_zero(node: ir.Node, x: Var) -> Var:

@@ -13,8 +13,8 @@ _FAR = 2**31 - 1  # Exporters write "to the end" as the largest integer; it arri
 
 
 def shape(node: ir.Node, x: Var) -> Var:
-    cut = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
-    return vector(sizes.sizes(x)[cut])
+    get = node.attributes.get_int
+    return vector(sizes.sizes(x)[get("start", 0) : get("end")])
 
 
 def size(node: ir.Node, x: Var) -> Var:
@@ -33,28 +33,24 @@ def _from_shapes(x: Var) -> bool:
     return True
 
 
-def _refined(entries: list[Size], node: ir.Node) -> list[Size]:
-    """The sizes of a node's output, with those that ONNX's inference knows made constant."""
-    inferred = sizes.declared(node.outputs[0]) or [None] * len(entries)
-    return [
-        found if found is not None and not (isinstance(entry, int) and entry > 0) else entry
-        for entry, found in zip(entries, inferred, strict=True)
-    ]
-
-
 def reshape(node: ir.Node, x: Var, target: Var) -> Var:
-    entries = _refined(elements(target), node)
-    for axis, entry in enumerate(entries[: x.rank]):
+    return sizes.reshape(x, target_sizes(node, sizes.sizes(x), target))
+
+
+def target_sizes(node: ir.Node, given: list[Size], target: Var) -> list[Size]:
+    """What a Reshape makes of the sizes `given`; one may be left as -1."""
+    entries = sizes.refined(elements(target), node.outputs[0])
+    for axis, entry in enumerate(entries[: len(given)]):
         if node.attributes.get_int("allowzero", 0):
             break
         if isinstance(entry, int):
-            entries[axis] = entry or sizes.size(x, axis)
+            entries[axis] = entry or given[axis]
         elif not _from_shapes(entry):  # It may turn out to be 0, which copies x's size.
-            copied = vector([sizes.size(x, axis)])
+            copied = vector([given[axis]])
             entries[axis] = mb.select(cond=mb.equal(x=entry, y=0), a=copied, b=entry)
     if any(isinstance(entry, int) and entry == 0 for entry in entries):
         raise Unsupported("its output is empty, and Core ML has no empty tensors")
-    return sizes.reshape(x, entries)
+    return entries
 
 
 def flatten(node: ir.Node, x: Var) -> Var:
@@ -95,23 +91,27 @@ def split(node: ir.Node, x: Var, lengths: Var = None) -> list[Var]:
     if (total := (sizes.declared(node.inputs[0]) or known(x))[axis] or known(x)[axis]) is None:
         length = mb.floor_div(x=mb.add(x=sizes.size(x, axis), y=count - 1), y=count)
         ends = [None, *(sizes.product([length, index]) for index in range(1, count)), None]
-        return [sliced(x, {axis: slice(*cut)}) for cut in itertools.pairwise(ends)]
+        return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(ends)]
     most = -(-total // count)  # Only the last part may be shorter.
     chunks = [max(0, min(most, total - index * most)) for index in range(count)]
     return list(mb.split(x=x, split_sizes=chunks, axis=axis))
 
 
-def slice_(
-    node: ir.Node, x: Var, starts: Var, ends: Var, axes: Var = None, steps: Var = None
-) -> Var:
+def slice_(node: ir.Node, x: Var, *arguments: Var) -> Var:
+    limits = slice_limits(*arguments)
+    return sliced(x, {axis: cut(known(x)[axis], *limits[axis]) for axis in limits})
+
+
+def slice_limits(
+    starts: Var, ends: Var, axes: Var = None, steps: Var = None
+) -> dict[int, tuple[Size, Size, int]]:
     first, last = elements(starts), elements(ends)
     chosen = range(len(first)) if axes is None else integers(axes)
     strides = [1] * len(first) if steps is None else integers(steps)
-    cuts = zip(chosen, first, last, strides, strict=True)
-    return sliced(x, {axis: _cut(known(x)[axis], *cut) for axis, *cut in cuts})
+    return dict(zip(chosen, zip(first, last, strides, strict=True), strict=True))
 
 
-def _cut(length: int | None, start: Size, stop: Size, step: int) -> slice:
+def cut(length: int | None, start: Size, stop: Size, step: int) -> slice:
     """A slice whose ends are in range where that can be known, and None where they are open."""
     if length is None or not isinstance(start, int) or not isinstance(stop, int):
         sign = 1 if step > 0 else -1
@@ -126,20 +126,20 @@ def _cut(length: int | None, start: Size, stop: Size, step: int) -> slice:
     return slice(taken.start or None, taken.stop if taken.stop < length else None, step)
 
 
-def _tiled(x: Var, repeats: list[Size]) -> Var:
+def tiled(x: Var, repeats: list[Size]) -> Var:
     if all(isinstance(count, int) and count == 1 for count in repeats):
         return x
     return mb.tile(x=x, reps=vector(repeats))
 
 
 def tile(node: ir.Node, x: Var, repeats: Var) -> Var:
-    return _tiled(x, elements(repeats))
+    return tiled(x, elements(repeats))
 
 
 def expand(node: ir.Node, x: Var, target: Var) -> Var:
     entries = elements(target)
     x = sizes.unsqueeze(x, range(max(0, len(entries) - x.rank)))
-    entries = _refined([1] * (x.rank - len(entries)) + entries, node)
+    entries = sizes.refined([1] * (x.rank - len(entries)) + entries, node.outputs[0])
     repeats: list[Size] = []
     for axis, (length, wanted) in enumerate(zip(known(x), entries, strict=True)):
         if length == 1:
@@ -148,7 +148,7 @@ def expand(node: ir.Node, x: Var, target: Var) -> Var:
             repeats.append(1)
         else:
             repeats.append(mb.maximum(x=mb.floor_div(x=wanted, y=sizes.size(x, axis)), y=1))
-    return _tiled(x, repeats)
+    return tiled(x, repeats)
 
 
 def constant_of_shape(node: ir.Node, target: Var) -> Var:

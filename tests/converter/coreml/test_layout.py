@@ -30,6 +30,20 @@ def test_pad_by_more_than_the_size(mode):
     check(one_node("Pad", (2, 3), pads, mode=mode), (2, 3), reference=numpy_pad(pads, mode))
 
 
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_pad_to_a_multiple_of_a_flexible_size(mode):
+    # PyTorch lists the amounts from the last axis, in pairs, and the exporter rearranges them.
+    model = parse(f"""(float[1,2,h,w] x) => (float[] y) {{
+        hw = Shape<start = 2>(x) four = Constant<value_ints = [4, 4]>() over = Mod(hw, four)
+        lack = Sub(four, over) zeros = Constant<value_ints = [0, 0, 0, 0, 1]>()
+        zero = Constant<value_ints = [0]>() listed = Concat<axis = 0>(zeros, lack, zero)
+        s = Constant<value_ints = [4, 2]>() pairs = Reshape(listed, s) sides = Transpose(pairs)
+        all = Constant<value_ints = [8]>() pads = Reshape(sides, all)
+        y = Pad<mode = "{mode}">(x, pads) }}""")
+    ops = check(model, (1, 2, 6, 8), (1, 2, 9, 5))
+    assert ops.count("gather") == 2 and "pad" not in ops
+
+
 def test_negative_pads_crop():
     check(one_node("Pad", (4, 6), np.int64([-1, 2, 1, -3]), np.float32(1.5)), (4, 6))
 
@@ -77,10 +91,9 @@ SHAPE_ARITHMETIC = {
         g = Constant<value_floats = [1.0, 2.0, -1.0, 0.5]>()
         y = GroupNormalization<num_groups = 2>(x, g, g)""",
     "einsum": 'y = Einsum<equation = "nchw,ndhw->ncd">(x, x)',
-    "pad to a multiple": """
-        hw = Shape<start = 2>(x) four = Constant<value_ints = [4, 4]>() over = Mod(hw, four)
-        lack = Sub(four, over) zeros = Constant<value_ints = [0, 0, 0, 0, 0, 0]>()
-        pads = Concat<axis = 0>(zeros, lack) y = Pad(x, pads)""",
+    "reverse": """
+        n = Shape<end = 1>(x) three = Constant<value_ints = [3]>() lengths = Expand(three, n)
+        y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, lengths)""",
 }
 
 
@@ -117,24 +130,43 @@ HIGH_RANK = {
     "gather": "i = Constant<value_int = 1>() r = Gather<axis = 2>(h, i)",
     "slice": "one = Constant<value_ints = [1, 1]>() r = Slice(h, one, axes, axes)",
     "attention": "t = Transpose<perm = [0, 1, 2, 3, 5, 4]>(h) r = MatMul(h, t)",
-    "repeat": "m = ReduceMax(h, axes) r = Expand(m, s)",
+    "repeat": "m = ReduceMax(h, axes) all = Shape(h) r = Expand(m, all)",
+    "pixel unshuffle": "r = Transpose<perm = [0, 1, 3, 5, 2, 4]>(h)",
+    "lose axes": "m = ReduceSum<keepdims = 0>(h, axes) u = Unsqueeze(m, axes) r = Mul(u, h)",
+    "squeeze": "m = ReduceMin(h, axes) r = Squeeze(m, axes)",
+    "constant": "c = Constant<value = float[2,1,1,1,1,3] {1, 2, 3, 4, 5, 6}>() r = Mul(h, c)",
 }
 
 
-def high_rank(body):
-    return parse(f"""(float[1,288] x) => (float[] y) {{
-        s = Constant<value_ints = [2, 2, 3, 2, 4, 3]>() axes = Constant<value_ints = [2, 4]>()
-        h = Reshape(x, s) {body} y = Flatten(r) }}""")
+def high_rank(body, sizes="6,12"):
+    return parse(f"""(float[2,2,{sizes},2] x) => (float[] y) {{
+        a1 = Shape<end = 3>(x) a2 = Constant<value_ints = [2, -1, 3]>() s = Concat<axis = 0>(a1, a2)
+        axes = Constant<value_ints = [2, 4]>() h = Reshape(x, s) {body} y = Flatten(r) }}""")
 
 
 @pytest.mark.parametrize("name", HIGH_RANK)
 def test_other_ops_at_high_rank(name):
-    check(high_rank(HIGH_RANK[name]), (1, 288))
+    assert "shape" not in check(high_rank(HIGH_RANK[name]), (2, 2, 6, 12, 2))
+    check(high_rank(HIGH_RANK[name], "p,q"), (2, 2, 6, 12, 2), (2, 2, 3, 15, 2))
+
+
+@pytest.mark.parametrize(
+    ("picked", "op"),
+    [(np.s_[..., 1:3], "concat"), (np.s_[:, :1], "concat"), (np.s_[..., ::2], "scatter_nd"),
+     (np.s_[:, 1:, 1:], "scatter_nd"), (np.s_[..., 2:0:-1], "scatter_nd")],
+)  # fmt: skip
+def test_assignment_to_a_slice_at_rank_5_as_in_yolo(picked, op):
+    shape = (1, 3, 2, 2, 4)
+    indices = np.stack([along[picked] for along in np.indices(shape)], -1)
+    assert (
+        check(one_node("ScatterND", shape, indices, noise(*indices.shape[:-1], seed=1)), shape)[-1]
+        == op
+    )
 
 
 def test_an_op_that_needs_its_high_rank_is_refused_by_name():
     with pytest.raises(NormfoldError, match=r"Trilu \('r'\).*rank 6"):
-        check(high_rank("r = Trilu(h)"), (1, 288))
+        check(high_rank("r = Trilu(h)"), (2, 2, 6, 12, 2))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 from written_packages import check, noise, one_node, parse
 
 SEEDS = range(16)
@@ -76,6 +77,39 @@ def test_dilated_pool(op):
 def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
     model = one_node("MaxPool", (1, 1, 5), kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
     check(model, (1, 1, 5))
+
+
+@pytest.mark.parametrize("seed", range(0, 12, 2))
+def test_the_places_of_maxima_with_ties(seed):
+    _, attributes, shape, _ = geometry(seed)
+    attributes["kernel_shape"] = np.maximum(attributes["kernel_shape"], attributes["strides"])
+    model = parse(f"(float{list(shape)} x) => (int64[] y) {{ whole = Floor(x) }}")
+    model.graph.node.append(helper.make_node("MaxPool", ["whole"], ["top", "y"], **attributes))
+    check(model, shape)
+
+
+def test_unpooling_as_in_segnet():
+    model = parse("""(float[2,3,4,6] x) => (float[] y) {
+        top, places = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+        y = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(top, places) }""")
+    check(model, (2, 3, 4, 6))
+
+
+def test_col2im_where_the_blocks_stop_short_of_the_edge():
+    geometry = {"strides": [3, 2], "pads": [1, 0, 0, 1], "dilations": [1, 2]}
+    check(
+        one_node("Col2Im", (2, 12, 9), np.int64([9, 7]), np.int64([3, 2]), **geometry), (2, 12, 9)
+    )
+
+
+@pytest.mark.parametrize("transform", ["half_pixel", "output_half_pixel"])
+def test_roi_align_with_boxes_that_are_tiny_or_leave_the_image(transform):
+    boxes = np.float32([[1, 2, 9, 7], [-6, -5, 4, 3], [8, 6, 19, 17], [3, 3, 3.5, 3.2]])
+    model = one_node(
+        "RoiAlign", (2, 3, 5, 6), boxes, np.int64([1, 0, 1, 0]), output_height=2, output_width=3,
+        sampling_ratio=2, spatial_scale=0.5, coordinate_transformation_mode=transform,
+    )  # fmt: skip
+    check(model, (2, 3, 5, 6))
 
 
 def test_global_lp_pool():
