@@ -190,6 +190,16 @@ def _slice(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     return affine
 
 
+def _gather(node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    """As when a transformer picks its class token. The index axes replace the gathered one."""
+    axis = node.attributes.get_int("axis", 0) % len(shape_of(node.inputs[0]))
+    count = len(shape_of(node.inputs[1]))
+    old, new = (1, count) if forward else (count, 1)
+    affine.require_uniform(range(axis, axis + old), "Gather")
+    shape = affine.scale.shape
+    return affine.rearranged(lambda a: a.reshape(shape[:axis] + (1,) * new + shape[axis + old :]))
+
+
 def _resize(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     """Every mode takes a weighted mean of the input, unless it extrapolates."""
     old, new = _sides(node, forward)
@@ -236,6 +246,7 @@ CARRIES: dict[str | None, Carry] = {
     **dict.fromkeys(("Squeeze", "Unsqueeze"), _squeeze),
     "Cast": _cast,
     "DepthToSpace": _depth_to_space,
+    "Gather": _gather,
     "Pad": _pad,
     "Resize": _resize,
     "Slice": _slice,

@@ -1,12 +1,16 @@
 """Folding away every norm that can go exactly, and saying why the others stay."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
+from itertools import takewhile
 
 import onnx_ir as ir
 
 from normfold.converter.edits import make_names_unique, op, supersede
-from normfold.converter.fold.affine import Refusal
+from normfold.converter.fold.affine import Affine, Refusal
 from normfold.converter.fold.branches import merge_branches
+from normfold.converter.fold.idioms import is_idiom
 from normfold.converter.fold.layers import Layer
 from normfold.converter.fold.moves import Change, Remove, apply, plan_backward, plan_forward
 from normfold.converter.fold.report import FoldReport, NormFate
@@ -39,11 +43,11 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     for graph in graphs:
         respell_neurons(graph)
         for node in graph:
-            if isinstance(step := read_step(node), Step):
+            if isinstance(step := read_step(node), str):
+                state.notes[node] = step
+            elif step is not None and not is_idiom(step):
                 state.steps[node] = step
                 state.notes[node] = "asked to keep it"
-            elif step is not None:
-                state.notes[node] = step
         norms += _find_norms(state, graph)
     merged = 0
     for graph in () if keep_norms else graphs:
@@ -51,7 +55,7 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     stays = {node for node in state.notes if node.graph is not None and state.notes[node] != _BIAS}
     for graph in () if keep_norms else graphs:
         for run in _runs(state, graph):
-            stays -= _shorten(state, run)
+            _shorten(state, run)
     state.write()
     make_names_unique(model)
 
@@ -153,27 +157,15 @@ def _is_bias(state: State, step: Step, changes: list[Change]) -> bool:
     )
 
 
-def _shorten(state: State, run: list[Step]) -> set[ir.Node]:
-    """Respell arithmetic that stays as one Mul and one Add, if that is fewer nodes.
-
-    A spelt-out norm also takes in the norms after it, whose nodes are returned.
-    """
-    first = next((k for k, step in enumerate(run) if step.statistics is not None), len(run))
-    run = run if _is_spelt_norm(run[:first]) else run[:first]
+def _shorten(state: State, run: list[Step]) -> None:
+    """Respell arithmetic that stays as one Mul and one Add, if that is fewer nodes."""
+    run = list(takewhile(lambda step: step.statistics is None, run))
     if len(run) < 2:
-        return set()
-    affine = run[0].affine
-    for step in run[1:]:
-        affine = affine.then(step.affine)
-    norms = {step.node for step in run if step.statistics is not None}
+        return
+    affine = reduce(Affine.then, (step.affine for step in run))
     largest = max(step.affine.scale.size for step in run)
-    if (len(run) <= affine.scales + affine.shifts and not norms) or affine.scale.size > largest:
-        return set()
-    try:
-        whole = pending_step(run[-1].node, run[0].x, affine, label(run[0].node))
-    except Refusal:
-        return set()
-    state.steps[whole.node] = whole
-    supersede(run[-1].y, whole.y)
-    state.notes.update(dict.fromkeys(norms, "into the norm before it"))
-    return norms
+    if len(run) > affine.scales + affine.shifts and affine.scale.size <= largest:
+        with suppress(Refusal):
+            whole = pending_step(run[-1].node, run[0].x, affine, label(run[0].node))
+            state.steps[whole.node] = whole
+            supersede(run[-1].y, whole.y)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,16 +42,41 @@ class Footprint:
     windows: tuple[Window, ...]
 
     @property
+    def taps(self) -> list[int]:
+        return [len(window.offsets) for window in self.windows]
+
+    @property
     def cost(self) -> int:
-        """Multiplications for each output element."""
-        return self.inputs // self.groups * math.prod(len(w.offsets) for w in self.windows)
+        """Multiplications for each position of the output."""
+        return self.outputs * self.inputs // self.groups * math.prod(self.taps)
+
+    @property
+    def pads(self) -> bool:
+        return any(window.offsets.start or window.reach for window in self.windows)
+
+    def zeros(self) -> Reals:
+        """An empty kernel, as (group, output, input, *taps)."""
+        groups = self.groups
+        return np.zeros((groups, self.outputs // groups, self.inputs // groups, *self.taps))
+
+    def after(self, first: "Footprint") -> "Footprint":
+        """That of this map applied to the result of a 1×1 convolution, which may pad."""
+        if first.outputs != self.inputs:
+            raise Refusal("the branches differ in their channels")
+        windows = []
+        for own, point in zip(self.windows, first.windows, strict=True):
+            start, taps = point.offsets.start, own.offsets
+            offsets = range(taps.start + start, taps.stop + start, taps.step)
+            windows.append(Window(offsets, own.stride, own.reach + point.reach))
+        groups = math.gcd(self.groups, first.groups)
+        return Footprint(groups, first.inputs, self.outputs, tuple(windows))
 
     def attributes(self) -> dict[str, Any]:
         """Those of the Conv that has it."""
         windows = self.windows
         return {
             "group": self.groups,
-            "kernel_shape": [len(w.offsets) for w in windows],
+            "kernel_shape": self.taps,
             "strides": [w.stride for w in windows],
             "dilations": [w.offsets.step for w in windows],
             "pads": [-w.offsets.start for w in windows] + [w.reach for w in windows],
@@ -83,7 +108,7 @@ def read_windows(node: ir.Node, kernel: Sequence[int], sizes: Sequence[Size]) ->
 
 
 def union(parts: Sequence[Footprint], sizes: Sequence[Size]) -> Footprint:
-    """The smallest footprint that holds all the parts, unless it costs more than they do."""
+    """The smallest footprint that holds all the parts."""
     if len({(part.inputs, part.outputs, len(part.windows)) for part in parts}) > 1:
         raise Refusal("the branches differ in their channels")
     windows = []
@@ -97,10 +122,14 @@ def union(parts: Sequence[Footprint], sizes: Sequence[Size]) -> Footprint:
         spacing = math.gcd(*(tap - first for tap in taps)) or 1
         windows.append(Window(range(first, max(taps) + 1, spacing), last.stride, last.reach))
     groups = math.gcd(*(part.groups for part in parts))
-    whole = Footprint(groups, parts[0].inputs, parts[0].outputs, tuple(windows))
-    if whole.cost > sum(part.cost for part in parts):
-        raise Refusal("one layer would take more arithmetic")
-    return whole
+    return Footprint(groups, parts[0].inputs, parts[0].outputs, tuple(windows))
+
+
+def regrouped(kernel: Reals, part: Footprint, groups: int) -> Reals:
+    """The same map with fewer groups."""
+    whole = replace(part, groups=groups)
+    add_kernel(total := whole.zeros(), whole, kernel, part)
+    return total
 
 
 def add_kernel(total: Reals, whole: Footprint, kernel: Reals, part: Footprint) -> None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from normfold.converter.edits import alias, op, supersede
 from normfold.converter.fold.affine import Affine, Refusal
 from normfold.converter.fold.carry import CARRIES, for_operand, part_of, shape_of, whole_of
+from normfold.converter.fold.gains import GAINS, Gain
 from normfold.converter.fold.layers import LAYERS, Layer
 from normfold.converter.fold.state import State, readers
 from normfold.converter.fold.steps import Step
@@ -37,7 +38,7 @@ class Remove:
     input_changes: bool
 
 
-Change = Rescale | Remove | Layer | Step
+Change = Rescale | Remove | Layer | Gain | Step
 """A layer or a norm stands for its node's new parameters."""
 
 
@@ -93,6 +94,8 @@ class _Search:
             return self.remove(step, step.affine.then(affine), depth)
         if kind in LAYERS:
             return [self._fitting(self.state.layer(node).followed_by(affine))]
+        if kind in GAINS and y is node.outputs[0]:
+            return [self.state.gain(node).followed_by(affine)]
         if kind in CARRIES and y is node.outputs[0]:
             return self.backward(node.inputs[0], CARRIES[kind](node, affine, False), depth)
         if kind == "Concat":
@@ -145,8 +148,10 @@ class _Search:
 
     def _into_reader(self, node: ir.Node, slot: int, affine: Affine, depth: int) -> list[Change]:
         kind, y = op(node), node.outputs[0]
-        if node in self.state.steps:
-            raise Refusal("a scale or shift that stays is in the way")
+        if (step := self.state.steps.get(node)) is not None:
+            if step.statistics is None:
+                raise Refusal("a scale or shift that stays is in the way")
+            return [step.preceded_by(affine)]
         if kind in LAYERS and (layer := self.state.layer(node)).slot == slot:
             return [self._fitting(layer.preceded_by(affine))]
         if kind in ("Mul", "ReduceSum") and _is_half(y) and np.abs(affine.scale).min() < 1:
@@ -193,6 +198,8 @@ def apply(state: State, changes: Sequence[Change], forward: bool) -> None:
     for change in changes:
         if isinstance(change, Layer):
             state.layers[change.node] = change
+        elif isinstance(change, Gain):
+            state.gains[change.node] = change
         elif isinstance(change, Step):
             state.steps[change.node] = change
         elif isinstance(change, Rescale):
@@ -203,7 +210,7 @@ def apply(state: State, changes: Sequence[Change], forward: bool) -> None:
                 rescaled(change.value, 1 / scale, -shift / scale)
             else:
                 replaced(change.value)
-    takers = {c.node.op_type for c in changes if isinstance(c, Layer | Step)}
+    takers = {c.node.op_type for c in changes if isinstance(c, Layer | Gain | Step)}
     names = " and ".join(sorted(takers)).replace("BatchNormalization", "norm")
     note = (
         f"into the {names} {'after' if forward else 'before'} it" if takers else "it has no effect"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from normfold.converter.edits import op
+from normfold.converter.fold.gains import Gain, read_gain
 from normfold.converter.fold.layers import Layer, read_layer, write_layer
 from normfold.converter.fold.steps import Step, write_step
 
@@ -16,12 +17,16 @@ class State:
 
     steps: dict[ir.Node, Step] = field(default_factory=dict)
     layers: dict[ir.Node, Layer] = field(default_factory=dict)
-    """Those that have changed."""
+    gains: dict[ir.Node, Gain] = field(default_factory=dict)
+    """Like `layers`, only those that have changed."""
     notes: dict[ir.Node, str] = field(default_factory=dict)
     """For each step, where it went or why it stays."""
 
     def layer(self, node: ir.Node) -> Layer:
         return self.layers.get(node) or read_layer(node)
+
+    def gain(self, node: ir.Node) -> Gain:
+        return self.gains.get(node) or read_gain(node)
 
     def steps_of(self, nodes: Iterable[ir.Node]) -> Iterable[Step]:
         """The steps among the nodes, each as it stands when its turn comes."""
@@ -35,6 +40,8 @@ class State:
         for step in self.steps.values():
             if not step.written and step.node.graph is not None:
                 write_step(step)
+        for gain in self.gains.values():
+            gain.write()
         for node in list(self.layers):  # Old weights are freed as fast as new ones are made.
             layer = self.layers.pop(node)
             if node.graph is not None:

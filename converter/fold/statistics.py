@@ -12,7 +12,7 @@ from normfold.converter.fold.affine import Reals
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import constant, label
 
-_ROLES = ("gamma", "beta", "mean", "variance")
+ROLES = ("gamma", "beta", "mean", "variance")
 _ADVICE = "Export the model from a sound checkpoint."
 
 
@@ -32,7 +32,7 @@ class Statistics:
 def read_statistics(node: ir.Node) -> Statistics | str:
     """The node's parameters, or why it has no fixed ones. Faulty ones are an error."""
     name = label(node)
-    arrays = dict(zip(_ROLES, map(constant, node.inputs[1:]), strict=True))
+    arrays = dict(zip(ROLES, map(constant, node.inputs[1:]), strict=True))
     given = {role: array.astype(np.float64) for role, array in arrays.items() if array is not None}
     training = node.attributes.get_int("training_mode", 0)
     for role, array in given.items():
@@ -53,7 +53,7 @@ def read_statistics(node: ir.Node) -> Statistics | str:
             f"The variance of norm '{name}' is {problem} in channel {channel} ({variance:g}). "
             + _ADVICE
         )
-    if len(given) < len(_ROLES):
+    if len(given) < len(ROLES):
         return "its parameters are only known at run time"
     if not given["gamma"].size:
         return "it has no channels"

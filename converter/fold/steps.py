@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.edits import insert, op, set_inputs, supersede
-from normfold.converter.fold.affine import Affine, Reals, require_fit
-from normfold.converter.fold.statistics import Statistics, read_statistics
+from normfold.converter.fold.affine import Affine, Reals, require_fit, too_large
+from normfold.converter.fold.statistics import ROLES, Statistics, read_statistics
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import add_constant, constant, label
 
@@ -65,9 +65,34 @@ class Step:
         assert stats is not None
         scale, shift = after.along(1, len(stats.gamma))
         stats = replace(stats, gamma=scale * stats.gamma, beta=scale * stats.beta + shift)
-        assert self.node.inputs[1] is not None
-        require_fit(self.node.inputs[1].dtype, stats.gamma, stats.beta)
-        return replace(self, affine=self.affine.then(after), statistics=stats, written=False)
+        return self._with(stats, self.affine.then(after))
+
+    def preceded_by(self, before: Affine) -> "Step":
+        """A norm that first applies `before`, with the statistics of its new input."""
+        stats, whole = self.statistics, before.then(self.affine)
+        assert stats is not None
+        scale, shift = before.along(1, len(stats.gamma))
+        divisor = np.where(scale == 0, 1.0, scale)
+        mean, variance = (stats.mean - shift) / divisor, stats.variance.clip(0) / divisor**2
+        # Rounded first, so that gamma and beta make up for it.
+        dtype = self._dtypes[-1]
+        require_fit(dtype, mean, variance)
+        mean, variance = (a.astype(dtype.numpy()).astype(np.float64) for a in (mean, variance))
+        stats = replace(stats, mean=mean, variance=variance)
+        if not (variance + stats.epsilon > 0).all():
+            raise too_large(dtype)
+        scale, shift = whole.along(1, len(mean))
+        stats = replace(stats, gamma=scale * stats.deviation, beta=shift + scale * mean)
+        return self._with(stats, whole)
+
+    @property
+    def _dtypes(self) -> list[ir.DataType]:
+        """Those of a norm's four parameters."""
+        return [value.dtype for value in self.node.inputs[1:] if value and value.dtype]
+
+    def _with(self, stats: Statistics, affine: Affine) -> "Step":
+        require_fit(self._dtypes[0], stats.gamma, stats.beta)
+        return replace(self, affine=affine, statistics=stats, written=False)
 
 
 def read_step(node: ir.Node) -> Step | str | None:
@@ -139,10 +164,11 @@ def write_step(step: Step) -> None:
     graph, name = node.graph, label(node)
     assert graph is not None and x.shape is not None
     if (stats := step.statistics) is not None:
-        dtype = node.inputs[1] and node.inputs[1].dtype
-        gamma = add_constant(graph, f"{name}.gamma", stats.gamma, dtype)
-        beta = add_constant(graph, f"{name}.beta", stats.beta, dtype)
-        set_inputs(node, [x, gamma, beta, *node.inputs[3:]])
+        parameters = [
+            add_constant(graph, f"{name}.{role}", getattr(stats, role), old and old.dtype)
+            for role, old in zip(ROLES, node.inputs[1:], strict=True)
+        ]
+        set_inputs(node, [x, *parameters])
         return
     if step.as_convolution:
         channels = x.shape[1]

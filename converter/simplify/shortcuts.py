@@ -57,7 +57,11 @@ def _transpose(node: ir.Node) -> None:
 def _conv(node: ir.Node) -> None:
     """A Pad with zeros is the Conv's own padding. Keras and Paddle write it apart."""
     pad = node.inputs[0] and node.inputs[0].producer()
-    if pad is None or op(pad) != "Pad" or pad.attributes.get_string("mode") not in (None, "constant"):
+    if (
+        pad is None
+        or op(pad) != "Pad"
+        or pad.attributes.get_string("mode") not in (None, "constant")
+    ):
         return
     fill = np.zeros(1) if operand(pad, 2) is None else constant(pad.inputs[2])
     if (pads := constant(pad.inputs[1])) is None or fill is None or fill.any() or operand(pad, 3):
@@ -82,6 +86,15 @@ def _resize(node: ir.Node) -> None:
     plain = node.attributes.get_string(grid) == "asymmetric"
     if plain and scales is not None and (scales == 1).all():
         _pass_through(node)
+
+
+def _stft(node: ir.Node) -> None:
+    """PyTorch leaves out the signal's last axis. ONNX Runtime lets it, but onnx does not."""
+    x, name = node.inputs[0], label(node)
+    assert x is not None and node.graph is not None
+    if x.shape is not None and len(x.shape) == 2:
+        axes = add_constant(node.graph, f"{name}.axes", [2], ir.DataType.INT64)
+        node.replace_input_with(0, insert(node, "Unsqueeze", [x, axes], f"{name}.signal"))
 
 
 def _split_to_sequence(node: ir.Node) -> None:
@@ -185,6 +198,7 @@ SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
     "Dropout": _dropout,
     "If": _if,
     "Resize": _resize,
+    "STFT": _stft,
     "SequenceAt": _sequence_at,
     "SequenceInsert": _sequence_insert,
     "SequenceLength": _sequence_length,

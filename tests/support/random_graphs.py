@@ -51,7 +51,7 @@ class RandomGraph(Net):
         parts = [self.norm] * 5 + [self.arithmetic] * 3 + [self.layer] * 4 + [self.branches] * 3
         parts += [self.transpose, self.reshape, self.reshape, self.pool, self.pool, self.neuron]
         parts += [self.concat, self.concat, self.split, self.reduce, self.pad, self.resize]
-        parts += [self.rejoin, self.squeeze, self.gate, self.slice]
+        parts += [self.rejoin, self.squeeze, self.gate, self.slice, self.gather, self.other_norm]
         return self.pick(*parts)(x) if x.rank >= 2 and math.prod(x.shape) < 4000 else x
 
     def signed(self, shape, zeros=True):
@@ -173,6 +173,8 @@ class RandomGraph(Net):
                 window |= {"pads": [1] * 2 * count, "count_include_pad": self.pick(0, 1, 1)}
                 shape = [*x.shape[:2], *(-(-size // stride) for size in x.shape[2:])]
                 y = self.emit(shape, "AveragePool", x.name, **window)
+            elif self.chance(0.3):
+                y = self.chain(x, outputs, stride)
             else:
                 y = self.convolution(x, 1 if self.chance(0.05) and not depth else outputs, stride)
             return self.pick(
@@ -187,6 +189,38 @@ class RandomGraph(Net):
             shape = np.broadcast_shapes(*(term.shape for term in terms))
             total = self.emit(shape, kind, *(term.name for term in terms))
         return total
+
+    def chain(self, x, outputs, stride):
+        """A 1×1 convolution and then a window, as in a diverse branch block. Either may pad."""
+        count, pooled, pad = x.rank - 2, self.chance(0.4), self.pick(0, 1)
+        middle = outputs if pooled else self.pick(2, 4, 6)
+        groups = self.groups(x.shape[1], middle)
+        weight = self.weight(middle, x.shape[1] // groups, *[1] * count)
+        shape = [x.shape[0], middle, *(size + 2 * pad for size in x.shape[2:])]
+        y = self.emit(shape, "Conv", x.name, weight, group=groups, pads=[pad] * 2 * count)
+        y = self.norm(y) if self.chance(0.6) else y
+        shape = [x.shape[0], outputs, *(-(-size // stride) for size in x.shape[2:])]
+        window = {"kernel_shape": [3] * count, "strides": [stride] * count}
+        window["pads"] = [1 - pad] * 2 * count
+        if pooled and min(y.shape[2:]) > 2:
+            return self.emit(shape, "AveragePool", y.name, count_include_pad=1, **window)
+        groups = self.groups(middle, outputs)
+        weight = self.weight(outputs, middle // groups, *[3] * count)
+        return self.emit(shape, "Conv", y.name, weight, group=groups, **window)
+
+    def other_norm(self, x):
+        instance = x.rank > 2 and self.chance(0.5)
+        gamma, beta = (self.const(self.signed(x.shape[1 if instance else -1])) for _ in "gb")
+        if instance:
+            return self.emit(x.shape, "InstanceNormalization", x.name, gamma, beta, epsilon=0.5)
+        beta = [beta] * self.chance(0.5)
+        return self.emit(x.shape, "LayerNormalization", x.name, gamma, *beta, epsilon=0.5)
+
+    def gather(self, x):
+        axis = self.pick(*range(x.rank))
+        index = self.rng.integers(x.shape[axis], size=self.pick([], [x.shape[axis]], [2, 2]))
+        shape = [*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]]
+        return self.emit(shape, "Gather", x.name, self.ints(index), axis=axis - x.rank)
 
     def rejoin(self, x):
         earlier = self.pick(x, *(t for t in self.made if t.shape == x.shape))
