@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from normfold.cli.output import count, say, table
 
 if TYPE_CHECKING:
-    from normfold.runtime.coreml.placement import PlacedOp, Placement
+    from normfold.runtime.coreml.compute_plan import PlacedOp
+    from normfold.runtime.coreml.placement import Placement
 
 _NAMES_SHOWN = 3
 

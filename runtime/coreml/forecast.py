@@ -10,9 +10,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from normfold.runtime.coreml.builder import SAVED_AS
+from normfold.runtime.coreml.compute_plan import NEURAL_ENGINE, PlacedOp
 from normfold.runtime.coreml.features import shape_limits
 from normfold.runtime.graphs import label
 
+_ELSEWHERE = "GPU or CPU"
 _THIRD_PARTY = " (third-party measurement)"
 _MAX_RANK = 5
 _MAX_SIDE = 16384
@@ -40,11 +42,8 @@ _FAMILIES = {
 _ABSENT = {name: reason for reason, names in _FAMILIES.items() for name in names.split()}
 
 
-def forecast_ops(model: ir.Model, *, typed: bool) -> Iterator[tuple[str, str, str | None]]:
-    """Each op's name and kind, and why it would leave the Neural Engine, if it would.
-
-    `typed` says that float32 is binding, as it is in an ML Program and nowhere else.
-    """
+def forecast_ops(model: ir.Model, *, typed: bool) -> Iterator[PlacedOp]:
+    """`typed` says that float32 is binding, as it is in an ML Program and nowhere else."""
     ops: dict[tuple[str, str], list[ir.Node]] = {}
     computed = {value for value in model.graph.inputs if not value.is_initializer()}
     for node in model.graph:
@@ -57,9 +56,11 @@ def forecast_ops(model: ir.Model, *, typed: bool) -> Iterator[tuple[str, str, st
     for (name, kind), nodes in ops.items():
         limit = _ABSENT.get(kind) or next(filter(None, map(_beyond_limits, nodes)), None)
         if typed and any(value.dtype == ir.DataType.FLOAT for value in nodes[-1].outputs):
-            yield name, kind, "it computes only in float16, and this is float32"
+            yield PlacedOp(name, kind, _ELSEWHERE, "it computes only in float16; this is float32")
+        elif limit is not None:
+            yield PlacedOp(name, kind, _ELSEWHERE, limit + _THIRD_PARTY)
         else:
-            yield name, kind, limit and limit + _THIRD_PARTY
+            yield PlacedOp(name, kind, NEURAL_ENGINE)
 
 
 def forecast_notes(model: ir.Model) -> list[str]:
@@ -72,8 +73,8 @@ def forecast_notes(model: ir.Model) -> list[str]:
 
 
 def _is_static_shape(node: ir.Node) -> bool:
-    x = node.inputs[0] if node.op_type == "Shape" else None
-    return x is not None and x.shape is not None and x.shape.is_static()
+    """Converting an ONNX file fixes its sizes. A Core ML file asks only for flexible ones."""
+    return node.op_type in ("Shape", "Size") and SAVED_AS not in node.meta
 
 
 def _converts_interface(node: ir.Node) -> bool:

@@ -1,7 +1,7 @@
 """Running a Core ML file on Apple's runtime, with the names and arrays of the emulation."""
 
+import os
 import platform
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,31 +10,29 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.coreml import apple, features, package
+from normfold.runtime.coreml import apple, compute_plan, features, package
 from normfold.runtime.coreml.compiling import compiled_model
-from normfold.runtime.coreml.read import has_implied_batch, read_coreml
+from normfold.runtime.coreml.read import has_implied_batch
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.interface import (
     Array,
     Tensors,
     TensorSpec,
     class_names,
+    format_shape,
     input_specs,
     output_specs,
 )
 
 # Core ML cannot be kept off the CPU: it runs there whatever the chosen unit cannot.
 _UNITS = {"auto": "ALL", "cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE"}
-_HARDWARE = {
-    "gpu": ("MLGPUComputeDevice", "GPU"),
-    "ane": ("MLNeuralEngineComputeDevice", "Neural Engine"),
-}
+_HARDWARE = {"gpu": "GPU", "ane": compute_plan.NEURAL_ENGINE}
+_STDOUT = 1
 
 
 def macos_version() -> tuple[int, ...]:
     """Empty on other systems."""
-    release = platform.mac_ver()[0] if sys.platform == "darwin" else ""
-    return tuple(int(part) for part in release.split(".") if part)
+    return tuple(int(part) for part in platform.mac_ver()[0].split(".") if part)
 
 
 def why_unavailable() -> str | None:
@@ -47,45 +45,73 @@ def why_unavailable() -> str | None:
     return None
 
 
+def has_plans() -> bool:
+    """Whether Core ML can say which unit runs each op."""
+    return macos_version() >= compute_plan.FIRST_MACOS and why_unavailable() is None
+
+
 def compute_units(device: str) -> Any:
     """The `ComputeUnit` for a device that this Mac has."""
     ct = apple.coremltools()
     if device == "ane" and (platform.machine() != "arm64" or macos_version() < (13,)):
         raise NormfoldError("Choosing the Neural Engine needs Apple silicon and macOS 13 or later.")
     if device in _HARDWARE and macos_version() >= (14,):
-        kind, name = _HARDWARE[device]
-        module = ct.models.compute_device
-        present = module.MLComputeDevice.get_all_compute_devices()
-        if not any(isinstance(unit, getattr(module, kind)) for unit in present):
+        present = ct.models.compute_device.MLComputeDevice.get_all_compute_devices()
+        if (name := _HARDWARE[device]) not in map(compute_plan.unit_name, present):
             raise NormfoldError(f"Core ML finds no {name} on this Mac; choose another device.")
     return ct.ComputeUnit[_UNITS[device]]
 
 
 @contextmanager
 def reporting(action: str) -> Iterator[None]:
-    """Give a failure of Apple's runtime as one message."""
+    """Give a failure of Apple's runtime as one message, and nothing else of what it says."""
     try:
-        with apple.quiet():
+        with apple.quiet(), _without_stdout():
             yield
     except NormfoldError:
         raise
     except Exception as error:  # The bridge raises RuntimeError, ValueError and bare Exception.
-        raise NormfoldError(f"Core ML cannot {action}: {' '.join(str(error).split())}") from error
+        raise NormfoldError(f"Core ML cannot {action}: {_one_line(error)}") from error
 
 
-def load_native(
-    path: Path, model: ir.Model | None, device: str
-) -> Callable[[Tensors], dict[str, Array]]:
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """Apple's compiler prints from native code, which would end up inside `--json` output."""
+    original = os.dup(_STDOUT)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), _STDOUT)
+        yield
+    finally:
+        os.dup2(original, _STDOUT)
+        os.close(original)
+
+
+def _load(path: Path, spec: Any, device: str) -> Any:
+    with reporting(f"load '{path}'"):
+        units, compiled = compute_units(device), compiled_model(path)
+        if device in _HARDWARE and has_plans():
+            used = {op.unit for op in compute_plan.planned_ops(compiled, spec, units)}
+            if used and _HARDWARE[device] not in used:
+                raise NormfoldError(
+                    f"Core ML would run none of '{path}' on the {_HARDWARE[device]}. "
+                    "`normfold inspect` shows its plan; leave the device out to follow it."
+                )
+        return apple.coremltools().models.CompiledMLModel(str(compiled), units)
+
+
+def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors], dict[str, Array]]:
     """`model` is what `read_coreml` gives for the file. Float16 results come back as float32."""
-    model = read_coreml(path) if model is None else model
     spec = package.read_spec(path)
     described = features.description(spec)
     by_name = {feature.name: feature for feature in [*described.input, *described.output]}
     inputs, outputs, classes = input_specs(model), output_specs(model), class_names(model)
     one_by_one, values = has_implied_batch(spec), list(model.graph.inputs)
-    with reporting(f"load '{path}'"):
-        units = compute_units(device)
-        runtime = apple.coremltools().models.CompiledMLModel(str(compiled_model(path)), units)
+    runtime = _load(path, spec, device)
 
     def predict(feeds: Tensors) -> dict[str, Array]:
         given = {
@@ -95,7 +121,7 @@ def load_native(
         try:
             results = runtime.predict(given)
         except Exception as error:
-            raise NormfoldError(f"Core ML fails on these inputs: {error}") from error
+            raise NormfoldError(f"Core ML fails on these inputs: {_one_line(error)}") from error
         return {
             s.name: _from_apple(results[name := s.alias or s.name], s, by_name[name], classes)
             for s in outputs
@@ -158,6 +184,12 @@ def _shaped(array: Array, spec: TensorSpec) -> Array:
         return array
     shape = [1 if size == features.BATCH else size for size in spec.shape]
     sizes = [size if isinstance(size, int) else -1 for size in shape]
-    if sizes.count(-1) < 2 and array.size:
+    if sizes.count(-1) > 1 or not array.size:
+        sizes = list(((1,) * len(sizes) + array.shape)[-len(sizes) :])
+    try:
         return array.reshape(sizes)
-    return array.reshape(((1,) * len(sizes) + array.shape)[-len(sizes) :])
+    except ValueError:
+        raise NormfoldError(
+            f"Core ML gives '{spec.name}' the shape {format_shape(array.shape)}, but normfold "
+            f"reads it as {format_shape(spec.shape)}."
+        ) from None

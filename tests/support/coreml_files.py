@@ -50,6 +50,13 @@ def save_program(path, build, inputs, target="iOS17", **options):
     return save_converted(path, program(build, inputs, target), target, **options)
 
 
+def save_with_image_output(path, build, pixels, layout="RGB"):
+    """coremltools takes `outputs` only from a framework; a program has to carry its own."""
+    source = program(build, {"x": pixels})
+    source.functions["main"].set_output_types([ct.ImageType(color_layout=ct.colorlayout[layout])])
+    return save_converted(path, source)
+
+
 def network(inputs, outputs=("y",), exact=False, **options):
     """A NeuralNetworkBuilder; `inputs` maps each name to its shape."""
     given = [(name, ct.models.datatypes.Array(*shape)) for name, shape in inputs.items()]
