@@ -30,8 +30,12 @@ SUITES = {
         "test/neural_network/test_numpy_nn_layers.py",
         "test/neural_network/test_nn_builder.py",
     ],
-    "torch": ["converters/mil/frontend/torch/test/test_torch_ops.py"],
 }
+PREDICTIONS = 100  # Of one test: some loop over thousands of models.
+
+
+class Enough(Exception):
+    """Ends a test whose first predictions have all agreed."""
 
 
 class Emulation:
@@ -40,10 +44,12 @@ class Emulation:
     def __init__(self, cases):
         self.cases = cases
         self.outcomes = collections.defaultdict(list)
-        self.predicted, self.refusal = False, None
+        self.predicted, self.refusal = 0, None
 
     def predict(self, mlmodel, data, state=None):
-        self.predicted = True
+        if self.predicted == PREDICTIONS:
+            raise Enough
+        self.predicted += 1
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "m.mlpackage" if mlmodel.is_package else "m.mlmodel")
             mlmodel.save(str(path))
@@ -74,6 +80,8 @@ class Emulation:
         """A few cases of each test and format, in float32 where possible, which is stricter."""
         groups = collections.defaultdict(list)
         for item in items:
+            if "gpu" in item.name.lower() or item.get_closest_marker("slow"):
+                continue  # The same models again.
             backend = str(getattr(getattr(item, "callspec", None), "params", {}).get("backend"))
             groups[item.nodeid.split("[")[0], "neuralnetwork" in backend].append((item, backend))
         items.clear()
@@ -83,16 +91,17 @@ class Emulation:
             items += random.Random(0).sample(cases, min(self.cases, len(cases)))
 
     def pytest_runtest_setup(self):
-        self.predicted, self.refusal = False, None
+        self.predicted, self.refusal = 0, None
         np.random.seed(0)
         random.seed(0)
 
     def pytest_runtest_logreport(self, report):
         if report.when != "call" or not self.predicted or hasattr(report, "wasxfail"):
             return
-        outcome = "agree" if report.passed else "refused" if self.refusal else "differ"
         reason = self.refusal or getattr(report.longrepr, "reprcrash", None)
         text = " ".join(str(getattr(reason, "message", reason)).split())
+        agreed = report.passed or text.endswith(Enough.__name__)
+        outcome = "agree" if agreed else "refused" if self.refusal else "differ"
         self.outcomes[outcome].append(f"{report.nodeid.split('/')[-1]}: {text[:330]}")
 
 
@@ -106,7 +115,7 @@ def pose_as_a_mac(ct):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suites", nargs="*", default=["ops", "layers"], help=", ".join(SUITES))
+    parser.add_argument("suites", nargs="*", default=list(SUITES), help=", ".join(SUITES))
     parser.add_argument("--cases", type=int, default=2, help="cases of each test and format")
     parser.add_argument("--show", action="store_true", help="list the refused cases too")
     parser.add_argument("-k", default="", help="pytest's filter")

@@ -188,8 +188,6 @@ def number_range(net: Net, p: Any, *given: Tensor) -> Tensor:
     """The inputs, if any, give the end, the start and the step."""
     stored = [getattr(p, name, 0) for name in ("endValue", "startValue", "stepSizeValue")]
     end, start, step = *given, *map(_number, stored[len(given) :])
-    if len(given) == 3:
-        start, end = end, start
     return layout.range_1d(net.b, start, end, step)
 
 
@@ -202,7 +200,10 @@ def stack(net: Net, p: Any, *blobs: Tensor) -> Tensor:
 
 
 def split_nd(net: Net, p: Any, x: Tensor) -> Sequence[Tensor]:
-    parts = np.array(p.splitSizes) if p.splitSizes else None
+    """An axis that does not divide evenly gives its first parts one element more."""
+    parts, size = np.array(p.splitSizes) if p.splitSizes else None, sizes(x)[p.axis]
+    if parts is None and size is not None and p.numSplits <= size:
+        parts = size // p.numSplits + (np.arange(p.numSplits) < size % p.numSplits)
     return layout.split(net.b, x, p.axis, p.numSplits, parts)
 
 

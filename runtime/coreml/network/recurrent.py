@@ -16,6 +16,9 @@ _FUNCTIONS = {
     "sigmoid": "Sigmoid", "tanh": "Tanh", "ReLU": "Relu", "linear": "Affine",
     "scaledTanh": "ScaledTanh", "sigmoidHard": "HardSigmoid",
 }  # fmt: skip
+# coremltools' builder leaves alpha and beta out, which would make every gate zero. It was written
+# for Keras, whose functions these are.
+_UNSET = {"linear": (1.0, 0.0), "sigmoidHard": (0.2, 0.5)}
 _CLIP = 50.0  # Core ML's limit on each gate's input, and by default on an LSTM's cell.
 _LSTM_GATES = ("inputGate", "forgetGate", "outputGate", "blockInput")
 
@@ -102,10 +105,19 @@ def _gates(functions: Sequence[Any]) -> dict[str, Any]:
     kinds = [str(function.WhichOneof("NonlinearityType")) for function in functions]
     names = [choose(_FUNCTIONS, kind, "activation") for kind in kinds]
     attributes: dict[str, Any] = {"activations": names}
-    own = [getattr(function, kind) for function, kind in zip(functions, kinds, strict=True)]
-    if scaled := [numbers for numbers in own if hasattr(numbers, "alpha")]:
-        attributes["activation_alpha"] = [numbers.alpha for numbers in scaled]
-        attributes["activation_beta"] = [numbers.beta for numbers in scaled]
+    pairs = zip(kinds, functions, strict=True)
+    if scaled := [_scaling(kind, f) for kind, f in pairs if hasattr(getattr(f, kind), "alpha")]:
+        alphas, betas = zip(*scaled, strict=True)
+        attributes |= {"activation_alpha": list(alphas), "activation_beta": list(betas)}
     if {"Relu", "Affine"} & set(names):  # The others are flat long before the limit.
         attributes["clip"] = _CLIP
     return attributes
+
+
+def _scaling(kind: str, function: Any) -> tuple[float, float]:
+    stored = getattr(function, kind)
+    if stored.alpha or stored.beta:
+        return stored.alpha, stored.beta
+    if kind not in _UNSET:
+        raise Unsupported(f"with a {kind} that states no alpha or beta")
+    return _UNSET[kind]

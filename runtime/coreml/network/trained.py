@@ -129,8 +129,8 @@ def batched_matmul(net: Net, p: Any, x: Tensor, y: Tensor | None = None) -> Tens
     if p.int8DynamicQuantize:
         raise Unsupported("with int8DynamicQuantize")
     b = net.b
-    x = b.unsqueeze(x, [0]) if rank(x) == 1 else x
     if y is not None:
+        x = b.unsqueeze(x, [0]) if rank(x) == 1 else x
         y = b.unsqueeze(y, [1]) if rank(y) == 1 else y
         return products.matmul(b, x, y, p.transposeA, p.transposeB)
     weight = weights(p.weights, [p.weightMatrixSecondDimension, p.weightMatrixFirstDimension])

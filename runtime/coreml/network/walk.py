@@ -144,8 +144,11 @@ def _output(net: Net, feature: Any, x: Tensor, batched: bool) -> Tensor:
     if features.is_image(feature):
         x = net.lift(x)
         return b.unsqueeze(x, [0]) if rank(x) == 3 else b.squeeze(x, list(range(rank(x) - 4)))
-    if net.legacy and len(feature.type.multiArrayType.shape) == 3:
+    stated, own = list(feature.type.multiArrayType.shape), sizes(x)[1:]
+    if net.legacy and len(stated) == 3:
         x = net.lift(x)
+    elif net.legacy and len(stated) == 2 and [*stated, 1] == list(own):  # A detector's boxes.
+        x = b.squeeze(x, [-1])
     elif net.legacy and sizes(x)[-2:] == (1, 1) and rank(x) > 2:
         x = b.squeeze(x, [-2, -1])
     if net.legacy and not batched:

@@ -4,7 +4,16 @@ import shutil
 
 import numpy as np
 import pytest
-from coreml_files import ct, emulate, mb, noise, program, save_converted, save_program
+from coreml_files import (
+    ct,
+    emulate,
+    mb,
+    noise,
+    program,
+    save_converted,
+    save_program,
+    save_with_image_output,
+)
 
 from normfold.runtime.coreml import apple, features, package
 from normfold.runtime.coreml.mil.program import main_function
@@ -30,7 +39,7 @@ def test_an_image_output_is_clipped_to_the_range_of_a_byte(tmp_path):
     def build(x):
         return mb.linear_activation(x=x, alpha=2.0, beta=-100.0)
 
-    path = save_program(tmp_path / "m.mlpackage", build, {"x": PIXELS}, outputs=[ct.ImageType()])
+    path = save_with_image_output(tmp_path / "m.mlpackage", build, PIXELS)
     np.testing.assert_array_equal(
         emulate(path, {"x": PIXELS})[0], np.clip(2 * PIXELS - 100, 0, 255)
     )
@@ -55,10 +64,8 @@ def test_a_classifier_gives_its_probabilities_and_classes(tmp_path, classes):
     ],
 )
 def test_flexible_sizes_are_symbolic_and_keep_their_limits(tmp_path, shape, message):
-    size, options = ct.converters.mil.get_new_symbol(), {"inputs": [ct.TensorType("x", shape)]}
-    path = save_program(
-        tmp_path / "m.mlpackage", lambda x: mb.relu(x=x), {"x": (1, size)}, **options
-    )
+    source = program(lambda x: mb.relu(x=x), {"x": (1, ct.converters.mil.get_new_symbol())})
+    path = save_converted(tmp_path / "m.mlpackage", source, inputs=[ct.TensorType("x", shape)])
 
     model = read_coreml(path)
     assert input_specs(model)[0].shape == output_specs(model)[0].shape == (1, "x_size1")

@@ -197,6 +197,17 @@ EXACT = [
     ("broadcast_to_like", pairs("zero", "x"), np.zeros_like(X)),
     ("fill_like", IO | {"value": 3}, np.full_like(X, 3)),
     ("range_static", {"output_name": "y", "end": 7, "start": 1, "step": 2}, np.arange(1, 7, 2)),
+    ("range_dynamic", pairs("nine", "one", "three"), np.arange(1, 9, 3)),
+    (
+        "split_nd",
+        {"input_name": "x", "output_names": ["a", "y", "b", "c"], "axis": 3, "num_splits": 4},
+        X[..., 2:4],
+    ),
+    (
+        "batched_mat_mul",
+        pairs("three") | {"weight_matrix_rows": 1, "weight_matrix_columns": 4, "W": VECTOR[None]},
+        3 * VECTOR,
+    ),
     (
         "constant_pad",
         pairs("x")
@@ -233,6 +244,8 @@ def test_layers_compute_what_the_format_defines(tmp_path, exact, layer, argument
     load = builder.add_load_constant_nd if exact else builder.add_load_constant
     load("plane", "plane", PLANE, PLANE.shape)
     load("zero", "zero", np.zeros(1), (1, 1, 1))
+    for name, number in {"one": 1, "three": 3, "nine": 9}.items() if exact else ():
+        load(name, name, np.float32([number]), (1,))
     getattr(builder, f"add_{layer}")(name="layer", **arguments)
 
     (y,) = emulate(save_spec(tmp_path / "m.mlmodel", builder.spec), feeds)

@@ -76,7 +76,8 @@ def test_batchnorm_flags(saved, exact, computed, instance, axes):
 
 def test_samples_never_share_computed_statistics(saved):
     builder = network({"x": X.shape[1:]})
-    builder.add_batchnorm("norm", 3, GAMMA, BETA, None, None, "x", "y", compute_mean_var=True)
+    layer = builder.add_batchnorm("norm", 3, GAMMA, BETA, MEAN, VARIANCE, "x", "y")
+    layer.batchnorm.computeMeanVar = True
     session = normfold.load(saved(builder))
     np.testing.assert_array_equal(session.run({"x": X})["y"][1:], session.run({"x": X[1:]})["y"])
 
@@ -132,17 +133,19 @@ def test_stored_weights_expand_as_coremltools_expands_them(tmp_path, bits, mode)
         "up", 4, 6, 2, 2, 2, 2, "valid", 2, noise(2, 2, 4, 3), None, False, True, None, "y", "z"
     )
     builder.spec.description.output[0].name = "z"
+    builder.add_activation("spare", "TANH", "a", "spare")  # Keeps coremltools from fusing the norm.
     exact = emulate(save_spec(tmp_path / "exact.mlmodel", builder.spec), {"x": X})[0]
     tools = ct.models.neural_network.quantization_utils
     selector = tools.AdvancedQuantizedLayerSelector([], 1, 1)
 
-    spec = tools._quantize_spec_weights(builder.spec, bits, mode, selector=selector)
+    model = ct.models.MLModel(builder.spec, skip_model_load=True)
+    spec = tools.quantize_weights(model, bits, mode, selector=selector).get_spec()
     (small,) = emulate(save_spec(tmp_path / "small.mlmodel", spec), {"x": X})
 
     assert not spec.neuralNetwork.layers[0].convolution.weights.floatValue
     assert 0 < np.linalg.norm(small - exact) < np.linalg.norm(exact) * (1e-3 if bits == 16 else 0.2)
     if bits < 16:
-        tools._dequantize_nn_spec(spec)
+        tools._dequantize_nn_spec(spec.neuralNetwork)
         (plain,) = emulate(save_spec(tmp_path / "plain.mlmodel", spec), {"x": X})
         np.testing.assert_allclose(small, plain, atol=1e-5)
 
