@@ -1,7 +1,8 @@
 """A loaded model, whatever its format and engine, that runs any number of samples."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from normfold.runtime import ort
 from normfold.runtime.batching import Batch, Plan, fits, fixed_rows, plan
-from normfold.runtime.coreml.features import check_feeds
+from normfold.runtime.coreml.features import BATCH, ShapeLimits, check_feeds, shape_limits
 from normfold.runtime.emulation import uses_half
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath
@@ -44,6 +45,8 @@ class Session:
     emulated: bool
     classes: list[str] | list[int] | None
     _execute: ort.Runner = field(repr=False)
+    _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
+    """Of the Core ML inputs whose first axis is flexible, and so takes only some sizes."""
 
     def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
         """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
@@ -64,6 +67,7 @@ class Session:
             type(array := feeds.get(spec.name)) is np.ndarray
             and array.dtype == spec.dtype
             and fits(spec, array.shape)
+            and (spec.name not in self._limits or self._limits[spec.name].allow(array.shape))
             for spec in self.inputs
         )
 
@@ -95,19 +99,49 @@ def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Pl
     """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
     row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
     size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
-    runs, whole = plan(session.inputs, samples, size), plan(session.inputs, samples, None)
-    return runs if len(runs) == len(whole) or _rows_are_independent(session, samples) else whole
+    whole, allowed = plan(session.inputs, samples, None), _allowed_rows(session, samples)
+    size = allowed[max(bisect.bisect_right(allowed, min(size, whole.count)) - 1, 0)]
+    runs = _plan_of(session, samples, size)
+    if len(runs) == len(whole) or len(allowed) == 1:
+        return runs
+    return runs if _rows_are_independent(session, samples, *allowed[:2]) else whole
 
 
-def _rows_are_independent(session: Session, samples: Samples) -> bool:
+def _allowed_rows(session: Session, samples: Samples) -> Sequence[int]:
+    """The sizes that a free first axis may have, in order."""
+    for name, limits in session._limits.items():
+        if limits.choices:
+            rest = list(samples[name].shape[1:])
+            fitting = {shape[0] for shape in limits.choices if shape[1:] == rest}
+            return sorted(fitting) or limits.default[:1]
+        low, high = limits.ranges[0]
+        return range(max(low, 1), high + 1 if high >= 0 else 2**31)
+    return range(1, 2**31)
+
+
+def _plan_of(session: Session, samples: Samples, size: int) -> Plan:
+    """A first axis that takes only some sizes counts as fixed, so that a short run is padded."""
+    specs = [
+        replace(spec, shape=(size, *spec.shape[1:]))
+        if spec.shape and spec.name in session._limits
+        else spec
+        for spec in session.inputs
+    ]
+    return plan(specs, samples, size)
+
+
+def _rows_are_independent(session: Session, samples: Samples, few: int, more: int) -> bool:
+    """Whether the last `few` rows of a run of `more` give the same on their own."""
     if any(fixed_rows(spec) or spec.shape == () for spec in session.outputs):
         return False
     try:
-        pair = session._execute(plan(session.inputs, samples, 2).batch(0).feeds)
-        second = session._execute(plan(session.inputs, samples, 1).batch(1).feeds)
+        runs = _plan_of(session, samples, more)
+        feeds = runs.batch(0).feeds
+        last = {n: a[-few:] if runs.steps[n] == more else a for n, a in feeds.items()}
+        together, alone = session._execute(feeds), session._execute(last)
     except NormfoldError:
         return False
-    return all(a.shape[:1] == (2,) and _same(a[1:], second[name]) for name, a in pair.items())
+    return all(a.shape[:1] == (more,) and _same(a[-few:], alone[n]) for n, a in together.items())
 
 
 def _same(a: Array, b: Array) -> bool:
@@ -133,9 +167,8 @@ def _join(name: str, parts: Sequence[tuple[Array, bool]]) -> Array:
 def session_of(
     model: ir.Model, execute: ort.Runner, engine: str, emulated: bool = False
 ) -> Session:
-    return Session(
-        input_specs(model), output_specs(model), engine, emulated, class_names(model), execute
-    )
+    inputs, outputs = input_specs(model), output_specs(model)
+    return Session(inputs, outputs, engine, emulated, class_names(model), execute)
 
 
 def exact_session(model: ir.Model, *, rounding: bool) -> Session:
@@ -155,10 +188,17 @@ def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
 
     if device == "cuda":
         raise NormfoldError("Core ML files do not run on CUDA. Convert to .onnx for that.")
+    limits = {
+        str(value.name): found
+        for value in model.graph.inputs
+        if (found := shape_limits(value)) is not None and value.shape is not None
+        if not isinstance(value.shape[0], int) and value.shape[0] != BATCH
+    }
     if (obstacle := native.why_unavailable()) is None:
         units = {"auto": "all compute units", "cpu": "CPU", "gpu": "CPU and GPU"}
         engine = f"Core ML, {units.get(device, 'CPU and Neural Engine')}"
-        return session_of(model, native.load_native(path, model, device), engine)
+        session = session_of(model, native.load_native(path, model, device), engine)
+        return replace(session, _limits=limits)
     if device not in ("auto", "cpu"):
         raise NormfoldError(
             f"Cannot run {path} on '{device}': {obstacle.rstrip('.')}. "
@@ -170,7 +210,8 @@ def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
         check_feeds(model.graph.inputs, feeds)  # What Core ML would refuse, so does its stand-in.
         return emulate(feeds)
 
-    return session_of(model, execute, "Core ML, emulated on the CPU", emulated=True)
+    session = session_of(model, execute, "Core ML, emulated on the CPU", emulated=True)
+    return replace(session, _limits=limits)
 
 
 def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:

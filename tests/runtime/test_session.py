@@ -84,3 +84,25 @@ def test_a_named_device_never_falls_back(tmp_path, fashion, device, monkeypatch)
     assert normfold.load(tmp_path / "m.mlpackage").emulated
     with pytest.raises(normfold.NormfoldError, match=f"(?i){device}"):
         normfold.load(tmp_path / "m.mlpackage", device)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        normfold.CoreMLOptions(ranges={"x": [normfold.SizeRange(2, 4), 3]}),
+        normfold.CoreMLOptions(enumerated={"x": [(4, 3), (2, 3)]}),
+    ],
+)
+def test_a_flexible_batch_runs_in_sizes_that_core_ml_allows(tmp_path, options):
+    def package(body):
+        source = save_text(tmp_path / "m.onnx", f"(float[n,3] x) => (float[n,3] y) {{ {body} }}")
+        normfold.convert(source, tmp_path / "m.mlpackage", precision="fp32", coreml=options)
+        return normfold.load(tmp_path / "m.mlpackage")
+
+    x = np.random.default_rng(0).standard_normal((9, 3), np.float32)
+    session = package("y = Tanh(x)")
+    for count in (1, 3, 4, 9):
+        found = session.run({"x": x[:count]})["y"]
+        np.testing.assert_allclose(found, np.tanh(x[:count]), atol=1e-6)
+    with pytest.raises(normfold.NormfoldError, match=r"shape \[8, 3\]"):
+        package("y = Softmax<axis = 0>(x)").run({"x": x[:8]})
