@@ -68,10 +68,8 @@ def main():
         for name, precision, found, limit in sweep:
             within = found <= limit
             missed |= not within
-            print(
-                f"| {name} | {precision} | {found:.1e} | {limit:.0e} | {'yes' if within else 'NO'} |",
-                flush=True,
-            )
+            verdict = "yes" if within else "NO"
+            print(f"| {name} | {precision} | {found:.1e} | {limit:.0e} | {verdict} |", flush=True)
     sys.exit(missed)
 
 

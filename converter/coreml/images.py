@@ -27,12 +27,15 @@ def take_image(graph: ir.Graph, value: ir.Value, image: ImageInput) -> None:
         raise NormfoldError(
             f"--mean and --std take one number, or one for each of the {channels} in input {spec}."
         )
-    std = np.broadcast_to(image.std, channels)
-    scale, bias = image.scale / std, -np.asarray(image.mean) / std + 0.0
-    if spec.dtype.kind != "f" and ((scale != 1).any() or bias.any()):
-        raise NormfoldError(f"Input {spec} takes whole pixels; give --scale 1 and no mean or std.")
-
     assert value.dtype is not None
+    std = np.broadcast_to(image.std, channels)
+    usual = 1 / 255 if value.dtype.is_floating_point() else 1
+    scale, bias = (image.scale or usual) / std, -np.asarray(image.mean) / std + 0.0
+    if usual == 1 and ((scale != 1).any() or bias.any()):
+        raise NormfoldError(
+            f"Input {spec} takes whole pixels; leave out --scale, --mean and --std."
+        )
+
     pixels = y = ir.val(
         spec.name, ir.DataType.FLOAT, shape, metadata_props=dict(value.metadata_props)
     )

@@ -1,9 +1,11 @@
 """What an app can ask of a Core ML package beyond the network itself."""
 
 import math
+import numbers
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from normfold.runtime.errors import NormfoldError
 
@@ -24,10 +26,11 @@ class ImageInput:
     """An input fed with an image, from which the network wants `(pixels * scale - mean) / std`.
 
     `mean` and `std` hold one number, or one a channel in the order of `color`. An input with one
-    channel is greyscale whatever `color` says.
+    channel is greyscale whatever `color` says. `scale` defaults to 1/255, or to 1 for a network
+    that takes integers.
     """
 
-    scale: float = 1 / 255
+    scale: float | None = None
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     color: Literal["RGB", "BGR"] = "RGB"
@@ -35,7 +38,7 @@ class ImageInput:
     def __post_init__(self) -> None:
         if self.color not in ("RGB", "BGR"):
             raise NormfoldError(f"The colour order must be RGB or BGR, got {self.color!r}.")
-        if not all(map(math.isfinite, (self.scale, *self.mean, *self.std))):
+        if not all(map(math.isfinite, (self.scale or 0, *self.mean, *self.std))):
             raise NormfoldError("An image's scale, mean and std must be finite.")
         if 0 in (self.scale, *self.std):
             raise NormfoldError("An image's scale and std cannot be 0.")
@@ -81,6 +84,8 @@ class CoreMLOptions:
                 f"The minimum OS must be one of {', '.join(SPECIFICATION_VERSIONS)}, "
                 f"got {self.minimum_os!r}."
             )
+        if self.classes is not None:  # Frozen, but an array of names should do as well as a list.
+            object.__setattr__(self, "classes", _class_list(self.classes))
         if self.enumerated and self.ranges:
             raise NormfoldError(
                 "Core ML cannot mix enumerated and ranged shapes; give --enumerate or --range."
@@ -158,6 +163,14 @@ class CoreMLOptions:
         quick = all(math.prod(shape) <= _MAX_TRIAL_ELEMENTS for shape in high.values())
         trials = [usual, low, high if quick else double]
         return [trial for index, trial in enumerate(trials) if trial not in trials[:index]]
+
+
+def _class_list(classes: Sequence[Any]) -> list[str] | list[int]:
+    if isinstance(classes, str | os.PathLike):
+        raise NormfoldError(f"classes takes the names themselves, not a path such as '{classes}'.")
+    if all(isinstance(name, numbers.Integral) for name in classes):
+        return list(map(int, classes))
+    return list(map(str, classes))
 
 
 def is_channels_last(shape: Sequence[object] | None) -> bool:

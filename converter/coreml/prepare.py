@@ -55,7 +55,30 @@ def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
         take_image(graph, value, image)
     canonicalise(model, shapes, growth=_GROWTH)
     check_support(graph)
+    if bounds:
+        notes += _try_shapes(model, options, names)
     return notes + _type_notes(model) + _classifier_notes(model, options)
+
+
+def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> list[str]:
+    """Core ML compiles for the default and each enumerated shape, so the network must take them.
+
+    A range may have gaps, as where a U-Net needs a multiple of 32.
+    """
+    notes = []
+    for index, shapes in enumerate(options.trial_shapes(names)):
+        try:
+            canonicalise(model.clone(), shapes)
+        except NormfoldError as error:
+            sizes = " with ".join(map(format_shape, shapes.values()))
+            cause = str(error).partition(" Give --shape")[0]
+            if options.enumerated or index == 0:
+                advice = "Leave it out" if options.enumerated else "Choose another default"
+                raise NormfoldError(
+                    f"The network cannot take {sizes}. {cause} {advice}."
+                ) from error
+            notes.append(f"The range includes {sizes}, which the network cannot take.")
+    return notes
 
 
 def _bound(value: ir.Value, bounds: list[SizeRange], channels_last: bool) -> None:

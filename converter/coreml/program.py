@@ -176,8 +176,24 @@ def _lower_neuron(
 
 
 def _lower_node(node: ir.Node, variables: dict[ir.Value, Var]) -> dict[ir.Value, Var]:
-    inputs = [None if value is None else _variable(value, variables) for value in node.inputs]
+    if all(map(_is_dropped, node.outputs)):
+        return {}
+    given = [value for value in node.inputs if node.op_type != "Concat" or not _is_dropped(value)]
+    if not given:
+        raise Unsupported("its output is empty, and Core ML has no empty tensors")
+    inputs = [None if value is None else _variable(value, variables) for value in given]
     high = any(map(is_high, node.outputs)) or any(isinstance(x, Packed) for x in inputs)
     results = (lower_packed if high else LOWERINGS[node.op_type].lower)(node, *inputs)
     pairs = zip(node.outputs, results if isinstance(results, list) else [results], strict=False)
-    return {value: var for value, var in pairs if value.uses() or value.is_graph_output()}
+    return {value: var for value, var in pairs if not _is_dropped(value)}
+
+
+def _is_dropped(value: ir.Value | None) -> bool:
+    """Whether a tensor has no readers, or is empty and ends in Concats, as a roll by 0 does."""
+    if value is None or value.is_graph_output():
+        return False
+    empty = 0 in (sizes.declared(value) or ())
+    return all(
+        empty and (user.op_type == "Concat" or all(map(_is_dropped, user.outputs)))
+        for user in value.consumers()
+    )

@@ -86,6 +86,9 @@ def split(node: ir.Node, x: Var, lengths: Var = None) -> list[Var]:
     axis, count = node.attributes.get_int("axis", 0) % x.rank, len(node.outputs)
     if count == 1:
         return [x]
+    if lengths is not None and lengths.val is not None and not lengths.val.all():
+        ends = itertools.accumulate(integers(lengths), initial=0)
+        return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(ends)]
     if lengths is not None:
         return list(mb.split(x=x, split_sizes=lengths, axis=axis))
     if (total := (sizes.declared(node.inputs[0]) or known(x))[axis] or known(x)[axis]) is None:

@@ -7,6 +7,7 @@ from onnx import numpy_helper
 from PIL import Image
 from written_packages import noise, op_types, oracle, parse
 
+import normfold
 from normfold.runtime.coreml.package import read_spec
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -84,6 +85,12 @@ def test_preprocessing_folds_into_a_first_convolution_without_padding(convert, t
     assert op_types(tmp_path / "m.mlpackage")[:2] == ["conv", "tanh"]
 
 
+def test_a_network_that_takes_bytes_gets_its_pixels_unscaled(convert, cli):
+    convert(parse("(uint8[1,8,10,3] x) => (float[] y) { y = Cast<to = 1>(x) }"), "--image")
+    pixels = photo()
+    np.testing.assert_array_equal(run_package(cli, "photo.png")[0], pixels)
+
+
 def test_one_of_several_inputs_can_be_an_image(convert):
     model = network(more_inputs=", float[2] other")
     assert "tell --image" in convert(model, "--image", exit_code=2)
@@ -149,6 +156,24 @@ def test_ranged_shapes(convert, cli):
     runs_only_at(cli, model, [(1, 3, 5, 16), (9, 3, 20, 7)], (1, 3, 21, 7))
 
 
+def test_shapes_that_the_network_cannot_take_are_not_promised(convert, cli):
+    model = parse("""(float[1,3,t] x) => (float[] y) {
+        small = MaxPool<kernel_shape = [2], strides = [2]>(x)
+        twice = Concat<axis = 2>(small, small) y = Add(x, twice) }""")
+    for flags in ("--enumerate 1,3,4 --enumerate 1,3,5", "--range 1,3,5..8"):
+        assert "cannot take [1, 3, 5]" in convert(model, *flags.split(), exit_code=2)
+    result = cli("convert", "m.onnx", "-o", "m.mlpackage", "--range", "1,3,5..6..8")
+    assert result.exit_code == 0 and "The range includes [1, 3, 5]" in result.stdout
+
+
+def test_classes_may_be_an_array_of_numbers(tmp_path):
+    onnx.save(network(), source := tmp_path / "m.onnx")
+    options = normfold.CoreMLOptions(classes=np.array([7, 3, 9, 1]))
+    normfold.convert(source, package := tmp_path / "m.mlpackage", coreml=options)
+    assert read_spec(package).description.output[0].type.HasField("int64Type")
+    assert normfold.load(package).classes == [7, 3, 9, 1]
+
+
 @pytest.mark.parametrize(
     "flags",
     ["--enumerate 1,3,8,10 --enumerate 1,3,12,6", "--enumerate 1,8,10,3 --enumerate 1,12,6,3",
@@ -197,7 +222,7 @@ def test_the_sources_metadata_is_kept(convert):
         ("n,3,h,w", "--range 1,3,8..9,8 --enumerate 1,3,8,8", "cannot mix"),
         ("n,3,8,10", "--image --shape 2,3,8,10", "needs a batch of 1"),
         ("n,3,8,10", "--image --mean 1,2", "one for each of the 3"),
-        ("n,3,8,10", "--image --std 0", "cannot be 0"),
+        ("n,3,8,10", "--image --std 0", "must be finite"),
         ("n,3,8,10", "--classes classes.txt --shape 2,3,8,10", "one sample at a time"),
     ],
 )

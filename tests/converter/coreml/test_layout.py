@@ -76,12 +76,16 @@ SHAPE_ARITHMETIC = {
     "fill": "s = Shape(x) f = ConstantOfShape<value = float[1] {2}>(s) y = Concat<axis = 3>(x, f)",
     "grid": """
         s = Shape(x) j = Constant<value_int = 3>() w = Gather(s, j) one = Constant<value_int = 1>()
-        zero = Constant<value_int = 0>() r = Range(zero, w, one) f = Cast<to = 1>(r) y = Add(x, f)""",
+        zero = Constant<value_int = 0>() r = Range(zero, w, one) f = Cast<to = 1>(r)
+        y = Add(x, f)""",
     "crop to half": """
         hw = Shape<start = 2>(x) two = Constant<value_ints = [2, 2]>() ends = Div(hw, two)
         starts = Constant<value_ints = [1, 0]>() axes = Constant<value_ints = [2, 3]>()
         y = Slice(x, starts, ends, axes)""",
     "split": "y, rest = Split<axis = 3, num_outputs = 2>(x)",
+    "empty parts": """
+        lengths = Constant<value_ints = [1, 0, 3]>() a, b, c = Split<axis = 1>(x, lengths)
+        nothing = Relu(b) y = Concat<axis = 1>(c, nothing, a)""",
     "size": "n = Size(x) f = Cast<to = 1>(n) y = Div(x, f)",
     "mask": """
         zero = Constant<value_float = 0.0>() one = Constant<value_float = 1.0>()

@@ -52,18 +52,18 @@ def test_any_mode_at_flexible_sizes(seed):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "op"),
+    ("mode", "transform", "size", "op"),
     [
-        ({"scales": [1, 1, 2, 3], "transform": "asymmetric", "nearest_mode": "floor"}, "upsample_nearest_neighbor"),
-        ({"sizes": [1, 2, 8, 10]}, "upsample_nearest_neighbor"),
-        ({"scales": [1, 1, 2, 2], "mode": "linear"}, "upsample_bilinear"),
-        ({"sizes": [1, 2, 8, 5], "mode": "linear", "transform": "align_corners"}, "upsample_bilinear"),
-        ({"sizes": [1, 2, 7, 3], "mode": "linear", "transform": "pytorch_half_pixel"}, "resize_bilinear"),
-        ({"scales": [1, 1, 2, 2], "mode": "linear", "transform": "asymmetric"}, "resize_bilinear"),
+        ("nearest", "asymmetric", [8, 15], "upsample_nearest_neighbor"),
+        ("linear", "half_pixel", [8, 10], "upsample_bilinear"),
+        ("linear", "align_corners", [8, 5], "upsample_bilinear"),
+        ("linear", "pytorch_half_pixel", [7, 3], "resize_bilinear"),
+        ("linear", "asymmetric", [8, 10], "resize_bilinear"),
     ],
-)  # fmt: skip
-def test_usual_resizes_are_one_op_of_core_ml(arguments, op):
-    assert check(resize((1, 2, 4, 5), **arguments), (1, 2, 4, 5)) == [op]
+)
+def test_usual_resizes_are_one_op_of_core_ml(mode, transform, size, op):
+    model = resize((1, 2, 4, 5), None, [1, 2, *size], transform, mode=mode, nearest_mode="floor")
+    assert check(model, (1, 2, 4, 5)) == [op]
 
 
 def test_a_whole_scale_stays_one_op_at_flexible_sizes():
@@ -98,5 +98,5 @@ def test_resize_to_the_flexible_size_of_another_tensor(mode, os):
 
 
 def test_cubic_at_flexible_sizes_is_refused():
-    with pytest.raises(NormfoldError, match="cubic.*needs fixed sizes"):
+    with pytest.raises(NormfoldError, match=r"cubic.*needs fixed sizes"):
         check(parse(TO_OTHERS_SIZE.format("cubic")), (1, 2, 9, 13), (1, 2, 17, 8))

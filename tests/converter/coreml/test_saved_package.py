@@ -39,8 +39,8 @@ def test_forbidden_names_change_without_collision_and_the_originals_still_work(c
     assert cli("verify", source, package, "--inputs", samples).exit_code == 0
     assert cli("run", package, "--inputs", samples, "-o", tmp_path / "y.npz").exit_code == 0
     found = np.load(tmp_path / "y.npz")
-    for value, expected in zip(model.graph.output, oracle(model, feeds), strict=True):
-        np.testing.assert_allclose(found[value.name], expected, atol=1e-6)
+    assert list(found) == ["12/out:0", "var_12_out_0", "输出", "输入", "in_0_output"]
+    np.testing.assert_allclose(list(found.values()), oracle(model, feeds), atol=1e-6)
 
 
 def test_types_that_apps_cannot_pass_are_changed_and_still_work(tmp_path):
@@ -57,14 +57,19 @@ def test_types_that_apps_cannot_pass_are_changed_and_still_work(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shapes", [[(2, 3)], [(2, 3, 4)], [(2, 3, 4, 5, 6)], [(2, 3, 4, 5, 6), (1, 3, 2, 5, 3)]]
+    ("shapes", "expected"),
+    [
+        ([(2, 3)], ["reshape", "batch_norm", "reshape"]),
+        ([(2, 3, 4)], ["batch_norm"]),
+        ([(2, 3, 4, 5, 6)], ["reshape", "batch_norm", "reshape"]),
+        ([(2, 3, 4, 5, 6), (1, 3, 2, 5, 3)], ["mul", "add"]),
+    ],
 )
-def test_a_norm_of_any_rank_is_written_in_a_form_that_macs_run(shapes):
+def test_a_norm_of_any_rank_is_written_in_a_form_that_macs_run(shapes, expected):
     declared = shapes[0] if len(shapes) == 1 else (None, 3, None, 5, None)
     gamma, beta, mean, deviation = noise(4, 3)
     ops = check(one_node("BatchNormalization", declared, gamma, beta, mean, deviation**2), *shapes)
-    if len(declared) != 3:
-        assert ops in (["reshape", "batch_norm", "reshape"], ["mul", "add"])
+    assert ops[-len(expected) :] == expected
 
 
 def _rank_5_norm(node, x):
