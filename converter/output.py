@@ -1,6 +1,8 @@
 """Making one output file from a canonical model: fit it to the format, fold, narrow and write."""
 
+import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -23,7 +25,8 @@ from normfold.converter.reports import (
 from normfold.runtime import lineage
 from normfold.runtime.emulation import HALVES, dtypes, retype
 from normfold.runtime.interface import Samples, format_shape, input_specs
-from normfold.runtime.models import is_coreml, usual_shapes
+from normfold.runtime.models import is_coreml, read_model, usual_shapes
+from normfold.runtime.ort import Runner, exact_runner
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.session import Progress
 
@@ -69,7 +72,8 @@ def write_output(
     half = settings.precision == "fp16" or (settings.precision is None and is_coreml(path))
     statistics = norm_statistics(model) if half else None
     folding = fold(model, keep_norms=settings.keep_norms)
-    narrowing = HalfReport() if statistics is None else narrow(model, samples, statistics)
+    as_saved = partial(_emulated_package, settings.coreml) if is_coreml(path) else None
+    narrowing = HalfReport() if statistics is None else narrow(model, samples, statistics, as_saved)
     make_names_unique(model)
     lineage.record(model)
     record_changes(model, folding.norms, narrowing.repairs)
@@ -91,3 +95,11 @@ def write_output(
         narrowing.float32_ops,
     )
     return report, narrowing.warnings
+
+
+def _emulated_package(options: CoreMLOptions, model: ir.Model) -> Runner:
+    from normfold.converter.coreml.write import write_package
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_package(model, path := Path(folder, "trial.mlpackage"), options)
+        return exact_runner(read_model(path), rounding=True)

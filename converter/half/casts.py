@@ -107,6 +107,7 @@ def _retype_result(
         if dtype == leaves_as and producer is not None:  # Users fetch outputs by name.
             twin.name, value.name = value.name, _twin_name(value, own, names)
             twin.metadata_props.update(value.metadata_props)
+            twin.doc_string = value.doc_string
         else:
             twin.name = _twin_name(value, dtype, names)
         cast.name = f"{twin.name}.cast"

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.edits import discard
+from normfold.converter.edits import discard, op, operand
 from normfold.converter.half.limits import LARGEST, SMALLEST
-from normfold.converter.half.operands import half_inputs
+from normfold.converter.half.operands import half_inputs, is_float
 from normfold.converter.half.report import Repair
 from normfold.runtime.graphs import add_constant, constant, label
 from normfold.runtime.interface import Array
@@ -21,7 +21,9 @@ SAMPLE_NORMS = (
 # An operand of these that is beyond float16's range is beyond the other operand too.
 _BOUNDS = ("Clip", "Min", "Max")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
-_GUARDS = ("Add", "Clip", "Max")
+
+GUARDS = ("Add", "Clip", "Max")
+"""Ops that put an epsilon under a division or a logarithm."""
 
 
 def replace_constant(node: ir.Node, slot: int, array: Array) -> None:
@@ -30,6 +32,18 @@ def replace_constant(node: ir.Node, slot: int, array: Array) -> None:
     assert old is not None and node.graph is not None
     node.replace_input_with(slot, add_constant(node.graph, f"{old.name}.safe", array, old.dtype))
     discard([old])
+
+
+def absorb_gemm_factors(graph: ir.Graph) -> None:
+    """Move alpha and beta into the constants that they multiply, where ranges can see them."""
+    for node in graph.all_nodes():
+        if op(node) != "Gemm" or not is_float(node.outputs[0]):
+            continue
+        for name, slot in (("alpha", 1), ("beta", 2)):
+            factor = node.attributes.get_float(name, 1.0)
+            if factor != 1 and (array := constant(operand(node, slot))) is not None:
+                replace_constant(node, slot, array * factor)
+                del node.attributes[name]
 
 
 def float_constants(node: ir.Node) -> list[tuple[int, Array]]:
@@ -64,11 +78,11 @@ def fit_constants(node: ir.Node) -> list[Repair]:
         if 0 < epsilon < SMALLEST:
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", SMALLEST)
             raised.append(epsilon)
-    if node.op_type in (*_BOUNDS, *_GUARDS):
+    if node.op_type in (*_BOUNDS, *GUARDS):
         for slot, array in float_constants(node):
             if node.op_type in _BOUNDS and np.abs(array).max() > LARGEST:
                 replace_constant(node, slot, np.clip(array, -LARGEST, LARGEST))
-            elif node.op_type in _GUARDS and array.size == 1 and 0 < array.item() < SMALLEST:
+            elif node.op_type in GUARDS and array.size == 1 and 0 < array.item() < SMALLEST:
                 replace_constant(node, slot, np.full_like(array, SMALLEST))
                 raised.append(array.item())
     return [

@@ -1,5 +1,6 @@
 """How large a model's tensors get, judged by the statistics of its norms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,14 @@ DEVIATIONS = 8.0
 
 _AGREEMENT = 32.0  # The factor by which weights and statistics may disagree in a sound model.
 _ROUNDING = 2.0**-12.3  # The root mean square of float16's relative rounding error.
+
+# How much these grow depends on how many numbers they take in, or how small a divisor gets.
+_GROWING = "MatMul Div CumSum LpPool GlobalLpPool ReduceSum ReduceL1 ReduceL2".split()
+# With one computed operand, these change its deviation by a small factor at most.
+_STEADY = (
+    "Abs Add AveragePool Flatten Identity LeakyRelu MaxPool Neg Pad PRelu Relu Reshape Resize "
+    "Slice Squeeze Sub Transpose Unsqueeze"
+).split()
 
 
 @dataclass(frozen=True)
@@ -59,24 +68,61 @@ def norm_statistics(model: ir.Model) -> Statistics:
     return statistics
 
 
+def implied_scales(flow: Flow, statistics: Statistics) -> dict[ir.Value, float]:
+    """How large the first norms say that the inputs are, beside standard normal noise."""
+    scales = {
+        value: _implied_scale(flow, statistics, value)
+        for value in flow.graph.inputs
+        if value in flow.channels and IMAGE_KEY not in value.metadata_props
+    }
+    return {value: scale for value, scale in scales.items() if 0 < scale < np.inf}
+
+
+def _implied_scale(flow: Flow, statistics: Statistics, value: ir.Value) -> float:
+    """Follow a deviation of 1 to the nearest norm; 0 if there is none. Biases add no deviation."""
+    if (moments := statistics.get(value.name or "")) is not None:
+        return float(moments.peak().max() / DEVIATIONS)
+    spread, layers = np.ones(flow.channels[value].size), 0
+    while (moments := statistics.get(value.name or "")) is None:
+        node = next((user for user in value.consumers() if _keeps_deviations(flow, user)), None)
+        if node is None:
+            return 0.0
+        if (layer := flow.layers.get(node)) is not None:
+            spread, layers = layer.spread(spread), layers + layer.mixes
+        else:
+            link = flow.links[node][0]
+            spread = (
+                spread[link.sources] if link.paired else np.full(link.targets.size, max(spread))
+            )
+        value = node.outputs[0]
+    if layers > 2:
+        return 0.0
+    seen = moments.deviation
+    if seen.size != spread.size:
+        seen, spread = seen.max(keepdims=True), spread.max(keepdims=True)
+    live = (seen > 0) & (spread > 0)
+    return float(np.median(seen[live] / spread[live])) if live.any() else 0.0
+
+
+def _keeps_deviations(flow: Flow, node: ir.Node) -> bool:
+    return node in flow.layers or (node.op_type in _STEADY and len(flow.links.get(node, ())) == 1)
+
+
 @dataclass
 class Estimate:
     """Peaks of the tensors near a norm; further off, guesses would pile up.
 
-    `doubtful` says that the weights contradict some statistics. `input_scale` is the size of the
-    model's inputs, by the first norm, relative to standard normal noise.
+    `doubtful` says that the weights contradict some statistics.
     """
 
     peaks: Peaks = field(default_factory=dict)
     doubtful: bool = False
-    input_scale: float | None = None
 
 
-def estimate(flow: Flow, statistics: Statistics) -> Estimate:
-    """Carry the norms' statistics forward, through one layer at most."""
+def estimate(flow: Flow, statistics: Statistics, scales: Mapping[ir.Value, float]) -> Estimate:
+    """Carry the norms' statistics and the inputs' scales forward, through one layer at most."""
     result = Estimate()
     peaks: Peaks = {}
-    guessed: set[ir.Value] = set()  # From a guess at the inputs, not from a norm.
     layers_since: dict[ir.Value, int] = {}
 
     def settle(value: ir.Value, peak: Array | None) -> None:
@@ -86,35 +132,25 @@ def estimate(flow: Flow, statistics: Statistics) -> Estimate:
                 peaks[value] = np.broadcast_to(peak, flow.channels[value].size).astype(np.float64)
             return
         if peak is not None and anchor.any() and 0 < peak.max() < np.inf:
-            ratio = float(anchor.max() / peak.max())
-            result.doubtful |= not 1 / _AGREEMENT < ratio < _AGREEMENT
-            if value in guessed and layers_since[value] <= 2 and result.input_scale is None:
-                result.input_scale = ratio
+            result.doubtful |= not 1 / _AGREEMENT < anchor.max() / peak.max() < _AGREEMENT
         peaks[value], layers_since[value] = anchor, 0
-        guessed.discard(value)
 
-    for value in flow.graph.inputs:
-        if value in flow.channels:
-            if not (pixels := IMAGE_KEY in value.metadata_props):
-                guessed.add(value)
-            layers_since[value] = 0
-            settle(value, np.array(255.0 if pixels else DEVIATIONS))
+    for value in filter(flow.channels.__contains__, flow.graph.inputs):
+        pixels = IMAGE_KEY in value.metadata_props
+        layers_since[value] = 0
+        settle(value, np.array(255.0 if pixels else DEVIATIONS * scales.get(value, 1.0)))
     for node in flow.graph:
         operands = [x for x in node.inputs if x in flow.channels]
         for value in filter(flow.channels.__contains__, node.outputs):
             known = bool(operands) and all(x in peaks for x in operands)
-            layer = flow.layers.get(node)
-            mixes = layer is not None and layer.weights[0, 0].size > 1
+            mixes = node in flow.layers and flow.layers[node].mixes
             layers_since[value] = max((layers_since[x] for x in operands), default=0) + mixes
-            if guessed.intersection(operands):
-                guessed.add(value)
             with np.errstate(all="ignore"):
                 settle(value, _forward(flow, node, value, peaks) if known else None)
     result.peaks = {
         value: peak
         for value, peak in peaks.items()
         if layers_since[value] <= 1 and np.isfinite(peak).all()
-        if value not in guessed or not result.doubtful
     }
     return result
 
@@ -157,26 +193,11 @@ def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array 
     return np.asarray(join(peak, size))
 
 
-# How much these grow depends on how many numbers they take in, or how small a divisor gets.
-_GROWING = (
-    "MatMul",
-    "Div",
-    "CumSum",
-    "LpPool",
-    "GlobalLpPool",
-    "ReduceSum",
-    "ReduceL1",
-    "ReduceL2",
-)
-
-
 def _through_layer(layer: Layer, peak: Array) -> Array:
-    """Inputs are taken to be independent, so that their squares add up."""
     if (parameters := norm_parameters(layer.node)) is not None:
         _, beta, mean, _, _ = parameters
         return np.asarray(
             np.abs(layer.weights.ravel()) * np.maximum(layer.by_input(peak).ravel() - abs(mean), 0)
             + np.abs(beta)
         )
-    energy = np.einsum("goi,gi->go", layer.power(), layer.by_input(peak) ** 2)
-    return np.asarray(np.sqrt(energy).ravel() + layer.bias())
+    return np.asarray(layer.spread(peak) + layer.bias())

@@ -3,17 +3,21 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.half.constants import constant_fault
+from normfold.converter.edits import op
+from normfold.converter.half.constants import GUARDS, constant_fault, float_constants
 from normfold.converter.half.estimate import Statistics
 from normfold.converter.half.flow import Flow
-from normfold.converter.half.limits import LARGEST, Peaks, ceiling
+from normfold.converter.half.limits import SMALLEST, Peaks, capacity, ceiling, holds_squares
 from normfold.converter.half.needs import Needs, range_fault, weight_fault
 from normfold.converter.half.operands import half_inputs, inner_nodes
+from normfold.runtime.graphs import label
 
 Faults = dict[ir.Node, str]
 """Nodes to keep in float32, each with the reason."""
 
 _BLUR = 4e-3
+_SAFE_GUARD = 16 * SMALLEST
+_VANISHING = ("Exp", "Sigmoid", "Softmax", "Softplus")
 
 
 def range_faults(flow: Flow, peaks: Peaks, needs: Needs) -> Faults:
@@ -23,7 +27,8 @@ def range_faults(flow: Flow, peaks: Peaks, needs: Needs) -> Faults:
         if value not in peaks:
             continue
         if fault := range_fault(peaks[value], needs[value], ceiling(value)):
-            readers = _readers(value) if range_fault(peaks[value], needs[value], LARGEST) else []
+            unstorable = range_fault(peaks[value], needs[value], capacity(value))
+            readers = _readers(value) if unstorable else []
             _blame(faults, [value.producer(), *readers], f"'{value.name}' {fault}")
     for node, layer in flow.layers.items():
         if fault := weight_fault(layer, peaks, needs):
@@ -46,7 +51,7 @@ def blurred(flow: Flow, peaks: Peaks, statistics: Statistics) -> dict[ir.Value, 
 
 
 def blur_faults(flow: Flow, reasons: dict[ir.Value, str]) -> Faults:
-    """Such a tensor must be float32 from the layer that adds its mean to the one that removes it."""
+    """Such a tensor is float32 from the layer that adds its mean to the one that removes it."""
     faults: Faults = {}
     for value, reason in reasons.items():
         _blame(faults, _readers(value), reason)
@@ -58,8 +63,50 @@ def blur_faults(flow: Flow, reasons: dict[ir.Value, str]) -> Faults:
     return faults
 
 
+def logarithm_faults(flow: Flow) -> Faults:
+    """A logarithm reads numbers far below the peak, as in log(softmax(x)) or a silent spectrum.
+
+    Unless an epsilon that float16 holds hides them, they stay float32 from where they are made.
+    """
+    faults: Faults = {}
+    for log in (node for node in flow.graph if op(node) == "Log"):
+        chain, small = [log], False
+        for node in chain:
+            if op(node) in _VANISHING or (
+                op(node) in ("Mul", "Pow") and holds_squares(node.outputs[0])
+            ):
+                small = True
+                continue
+            if (guard := _guard(node)) >= _SAFE_GUARD:
+                small = False
+                break
+            small |= guard > 0
+            sources = (x.producer() for x in node.inputs if x in flow.channels)
+            chain += [s for s in sources if s and s not in chain and _keeps_small_numbers(flow, s)]
+        if small:
+            _blame(faults, chain, f"'{label(log)}' takes the logarithm of numbers that vanish")
+    return faults
+
+
+def _guard(node: ir.Node) -> float:
+    """The positive number that a node adds, or lets nothing fall below; otherwise 0."""
+    if op(node) not in GUARDS:
+        return 0.0
+    bounds = [a for slot, a in float_constants(node) if slot < 2]  # A Clip's third is its top.
+    return max((float(array.min()) for array in bounds), default=0.0)
+
+
+def _keeps_small_numbers(flow: Flow, node: ir.Node) -> bool:
+    """Whether a node's small results are precise. Those of a sum with both signs are not."""
+    if (layer := flow.layers.get(node)) is not None:
+        return bool(layer.weights.min() >= 0)
+    if op(node) in (*_VANISHING, "Sqrt") or holds_squares(node.outputs[0]):
+        return True
+    return node in flow.links and op(node) not in ("Abs", "Relu", "Sub")
+
+
 def subgraph_faults(graph: ir.Graph, statistics: Statistics) -> Faults:
-    """Nothing is rescaled inside a branch or a loop; where its norms see trouble, it stays whole."""
+    """Nothing is rescaled inside a branch or loop; where its norms see trouble, it stays whole."""
     faults: Faults = {}
     for node in graph:
         for value in (value for inner in inner_nodes(node) for value in inner.outputs):

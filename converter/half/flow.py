@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from normfold.converter.edits import is_read, op
 from normfold.converter.half.channels import WHOLE, Channels, extent, rank, usual_channels
 from normfold.converter.half.constants import SAMPLE_NORMS
 from normfold.converter.half.layers import Layer, as_layer
@@ -13,7 +14,7 @@ from normfold.converter.half.passages import Link, needs_one_factor, trace_passa
 from normfold.runtime.graphs import constant
 
 # These give the same result whatever one factor their first operand bears.
-_INDIFFERENT = (*SAMPLE_NORMS, "ArgMax", "ArgMin", "Sign")
+_INDIFFERENT = (*SAMPLE_NORMS, "ArgMax", "ArgMin", "LpNormalization", "Sign")
 
 
 @dataclass
@@ -73,16 +74,20 @@ def _trace_node(flow: Flow, node: ir.Node) -> None:
             flow.uniform.add(node.outputs[0])
     elif node.op_type in SIZE_READERS:
         flow.tolerant.add((node, 0))
-    elif node.op_type in _INDIFFERENT and (x := node.inputs[0]) in flow.channels:
-        if not node.domain and not any(value.uses() for value in node.outputs[1:]):
-            flow.tolerant.add((node, 0))
-            flow.uniform.add(x)
+    elif _is_indifferent(node) and (x := node.inputs[0]) in flow.channels:
+        flow.tolerant.add((node, 0))
+        flow.uniform.add(x)
+
+
+def _is_indifferent(node: ir.Node) -> bool:
+    """A norm's further outputs, its statistics, would bear the factor."""
+    return op(node) in _INDIFFERENT and not any(map(is_read, node.outputs[1:]))
 
 
 def _inherited(value: ir.Value, node: ir.Node, known: dict[ir.Value, Channels]) -> Channels:
     """Most ops leave the channels where they were."""
     for x in node.inputs:
-        if x in known and known[x] != WHOLE and rank(x) == rank(value):
-            if extent(value, known[x].axis) == known[x].size:
-                return known[x]
+        found = WHOLE if x is None else known.get(x, WHOLE)
+        if found != WHOLE and rank(x) == rank(value) and extent(value, found.axis) == found.size:
+            return found
     return usual_channels(value)

@@ -33,6 +33,11 @@ class Layer:
     def target(self) -> ir.Value:
         return self.node.outputs[0]
 
+    @property
+    def mixes(self) -> bool:
+        """Whether a result is a sum of several inputs, rather than a multiple of one."""
+        return bool(self.weights[0, 0].size > 1)
+
     def by_input(self, numbers: Array) -> Array:
         """One number for each channel of the source, as (group, input channel)."""
         groups, _, inputs, _ = self.weights.shape
@@ -44,6 +49,11 @@ class Layer:
         """The squared weights, summed over the kernel."""
         with np.errstate(over="ignore", under="ignore"):
             return np.asarray(np.einsum("goik,goik->goi", self.weights, self.weights))
+
+    def spread(self, sizes: Array) -> Array:
+        """The size of each output channel's sum, for independent inputs of these sizes."""
+        energy = np.einsum("goi,gi->go", self.power(), self.by_input(sizes) ** 2)
+        return np.asarray(np.sqrt(energy).ravel())
 
     def bias(self) -> Array:
         """The size of what is added to each output channel."""

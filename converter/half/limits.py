@@ -1,7 +1,10 @@
 """What float16 can hold, and the margins that we keep."""
 
+import math
+
 import onnx_ir as ir
 
+from normfold.converter.edits import op
 from normfold.runtime.interface import Array
 
 Peaks = dict[ir.Value, Array]
@@ -22,5 +25,30 @@ FREE_LOSS, COSTLY_LOSS = 2.0**-13, 2.0**-10
 
 
 def ceiling(value: ir.Value) -> float:
+    """How large a tensor may get while its producer is float16."""
     producer = value.producer()
-    return ACCUMULATOR_LIMIT if producer and producer.op_type in ACCUMULATING else LARGEST
+    return ACCUMULATOR_LIMIT if op(producer) in ACCUMULATING else capacity(value)
+
+
+def capacity(value: ir.Value) -> float:
+    """How large a tensor may get while it is stored as float16.
+
+    Squares and exponentials outgrow the data, so the same headroom on the data takes more here.
+    """
+    if op(value.producer()) == "Exp":
+        return COSTLY_HEADROOM * math.pow(LARGEST, 1 / COSTLY_HEADROOM)
+    return LARGEST / COSTLY_HEADROOM if holds_squares(value) else LARGEST
+
+
+def holds_squares(value: ir.Value | None) -> bool:
+    """Whether a tensor is a square, or a sum or mean of squares, perhaps plus an epsilon."""
+    while value is not None and (node := value.producer()) is not None:
+        if op(node) in ("Pow", "ReduceSumSquare"):
+            return True
+        if op(node) == "Mul":
+            return node.inputs[0] is node.inputs[1]
+        computed = [x for x in node.inputs if x is not None and not x.is_initializer()]
+        if op(node) not in ("Add", "ReduceMean", "ReduceSum") or len(computed) != 1:
+            break
+        value = computed[0]
+    return False

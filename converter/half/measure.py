@@ -29,11 +29,9 @@ class Meter:
         self._peaks = np.zeros(self._ends[-1])
         self._run = exact_runner(_with_gauges(model, flow))
 
-    def run(self, feeds: Tensors) -> Tensors:
-        """Run the model for the sake of its peaks; no outputs come back."""
+    def run(self, feeds: Tensors) -> None:
         seen = self._run(as_single(feeds))[_GAUGE]
         self._peaks = np.maximum(self._peaks, np.where(np.isfinite(seen), seen, 0))
-        return {}
 
     def peaks(self) -> Peaks:
         return dict(zip(self._values, np.split(self._peaks, self._ends[:-1]), strict=True))

@@ -1,17 +1,19 @@
 """Narrowing a model to float16: learn its ranges, repair what can be, keep the rest in float32."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 import onnx_ir as ir
 
 from normfold.converter.edits import make_names_unique, subgraphs
 from normfold.converter.half.casts import cast_to_half, drop_float_casts
-from normfold.converter.half.constants import fit_constants
+from normfold.converter.half.constants import absorb_gemm_factors, fit_constants
 from normfold.converter.half.estimate import Statistics
 from normfold.converter.half.fallback import (
     Faults,
     blur_faults,
     blurred,
+    logarithm_faults,
     range_faults,
     subgraph_faults,
 )
@@ -46,10 +48,23 @@ from normfold.runtime.ort import Runner, exact_runner
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
 
-def narrow(model: ir.Model, samples: Samples | None, statistics: Statistics) -> HalfReport:
+Emulate = Callable[[ir.Model], Runner]
+
+
+def _as_onnx(model: ir.Model) -> Runner:
+    return exact_runner(model, rounding=True)
+
+
+def narrow(
+    model: ir.Model,
+    samples: Samples | None,
+    statistics: Statistics,
+    as_saved: Emulate | None = None,
+) -> HalfReport:
     """Make a folded model compute in float16. Its inputs and outputs keep their types.
 
-    `statistics` is what `norm_statistics` found before folding.
+    `statistics` is what `norm_statistics` found before folding. `as_saved` runs a float16 model as
+    its file will, for a format that rounds in other places than ONNX does.
     """
     graph, report = model.graph, HalfReport()
     interface = {
@@ -60,11 +75,12 @@ def narrow(model: ir.Model, samples: Samples | None, statistics: Statistics) -> 
     remember_float32_ops(model)
     retype(model, dict.fromkeys(_OTHER_FLOATS, ir.DataType.FLOAT))
     drop_float_casts(model)
+    absorb_gemm_factors(graph)
     exact = index_arithmetic(graph)
     faults = {node: why for node in graph.all_nodes() if (why := why_not_half(node))}
     faults |= _repair_ranges(model, samples, statistics, exact.union(faults), report)
     make_names_unique(model)
-    faults |= _mend_rounding(model, samples, exact.union(faults), report)
+    faults |= _mend_rounding(model, samples, exact.union(faults), as_saved, report)
 
     wide = _with_inner_nodes(faults) - exact
     report.float32_ops = [label(n) for n in graph.all_nodes() if n in wide and touches_floats(n)]
@@ -84,14 +100,9 @@ def _repair_ranges(
     graph = model.graph
     flow = trace(graph, untouchable)
     if samples is None:
-        peaks = estimated_peaks(model, flow, statistics)
+        peaks, report.warnings = estimated_peaks(model, flow, statistics)
     else:
         peaks = measured_peaks(model, flow, samples)
-    if unknown := len(flow.channels) - len(peaks):
-        report.warnings.append(
-            f"The model does not run on generated inputs, so {unknown} tensors may be too large or "
-            "too small for float16; give real samples with --inputs."
-        )
     if masks := soften_masks(graph, peaks):
         report.repairs += masks
         flow = trace(graph, untouchable)
@@ -109,11 +120,20 @@ def _repair_ranges(
     if regions:
         flow = trace(graph, untouchable)
         needs = find_needs(flow, peaks)
-    return range_faults(flow, peaks, needs) | faults | blur_faults(flow, touchy)
+    return (
+        range_faults(flow, peaks, needs)
+        | faults
+        | blur_faults(flow, touchy)
+        | logarithm_faults(flow)
+    )
 
 
 def _mend_rounding(
-    model: ir.Model, samples: Samples | None, wide: Collection[ir.Node], report: HalfReport
+    model: ir.Model,
+    samples: Samples | None,
+    wide: Collection[ir.Node],
+    as_saved: Emulate | None,
+    report: HalfReport,
 ) -> Faults:
     """Try the float16 model on the samples, and keep in float32 the ops that spoil it."""
     graph = model.graph
@@ -131,22 +151,24 @@ def _mend_rounding(
     if not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
         return {}
 
-    def build(kept: Collection[ir.Node]) -> Runner:
+    def build(emulate: Emulate, kept: Collection[ir.Node]) -> Runner:
         trial, chosen = model.clone(), _with_inner_nodes([*wide, *kept])
         pairs = zip(graph.all_nodes(), trial.graph.all_nodes(), strict=True)
         _finish(trial, {copy for node, copy in pairs if node in chosen}, {})
-        return exact_runner(trial, rounding=True)
+        return emulate(trial)
 
     nodes = [
         node
         for node in graph
         if node not in wide and (half_inputs(node) or half_outputs(node) or subgraphs(node))
     ]
-    found = find_sensitive(nodes, reference, build, batches)
+    quick = partial(build, _as_onnx)
+    saved = quick if as_saved is None else partial(build, as_saved)
+    found = find_sensitive(nodes, reference, batches, saved, quick)
     if found.after > FLOAT16_TOLERANCE and samples is not None:
         report.warnings.append(
-            f"Rounding to float16 changes the outputs by {found.after:.1e}, and no small set of ops "
-            "is to blame; convert with --precision fp32."
+            f"Rounding to float16 changes the outputs by {found.after:.1e}, and no small set of "
+            "ops is to blame; convert with --precision fp32."
         )
     reason = f"rounding put the outputs off by {found.before:.1e}, now {found.after:.1e}"
     return dict.fromkeys(found.nodes, reason)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.half.estimate import Statistics, estimate
+from normfold.converter.half.estimate import Statistics, estimate, implied_scales
 from normfold.converter.half.flow import Flow
 from normfold.converter.half.limits import Peaks
 from normfold.converter.half.measure import Meter, sample_runs
@@ -25,31 +25,51 @@ def measured_peaks(model: ir.Model, flow: Flow, samples: Samples) -> Peaks:
     return meter.peaks()
 
 
-def estimated_peaks(model: ir.Model, flow: Flow, statistics: Statistics) -> Peaks:
-    """The norms know the real data, so they come first. Noise fills in what is far from a norm."""
-    found = estimate(flow, statistics)
-    if len(found.peaks) == len(flow.channels) and not found.doubtful:
-        return found.peaks
-    probed = _probe(model, flow, found.input_scale or 1.0)
-    return found.peaks | {
-        value: np.maximum(peak, found.peaks.get(value, 0)) for value, peak in probed.items()
+def estimated_peaks(model: ir.Model, flow: Flow, statistics: Statistics) -> tuple[Peaks, list[str]]:
+    """The norms know the real data, so they come first. Noise fills in what is far from a norm.
+
+    Also returns warnings of what only samples could settle.
+    """
+    scales = {
+        value: scale
+        for value, scale in implied_scales(flow, statistics).items()
+        if not 1 / _SIMILAR < scale < _SIMILAR
     }
+    found = estimate(flow, statistics, scales)
+    if len(found.peaks) == len(flow.channels) and not found.doubtful and not scales:
+        return found.peaks, []
+    remote = {value: s for value, s in scales.items() if not 1 / _COMPATIBLE < s < _COMPATIBLE}
+    trials = [scales] if scales else []
+    if found.doubtful or not remote:
+        trials.append({})
+    peaks = found.peaks | {
+        value: np.maximum(peak, found.peaks.get(value, 0))
+        for value, peak in _probe(model, flow, trials).items()
+    }
+    warnings = [
+        f"The first norm implies that input '{value.name}' is of size {scale:.0e}, so generated "
+        "inputs say little about float16; give real samples with --inputs."
+        for value, scale in remote.items()
+    ]
+    if unknown := len(flow.channels) - len(peaks):
+        warnings.append(
+            f"The model does not run on generated inputs, so {unknown} tensors may be too large or "
+            "too small for float16; give real samples with --inputs."
+        )
+    return peaks, warnings
 
 
-def _probe(model: ir.Model, flow: Flow, scale: float) -> Peaks:
-    """Peaks on generated inputs; none if the model cannot be run on any."""
-    specs = input_specs(model)
-    free = {spec.name for spec in specs if spec.dtype.kind == "f" and spec.image is None}
-    ratio = max(scale, 1 / scale)
-    scales = [1.0] if ratio < _SIMILAR else [1.0, scale] if ratio < _COMPATIBLE else [scale]
+def _probe(model: ir.Model, flow: Flow, trials: list[dict[ir.Value, float]]) -> Peaks:
+    """Peaks on generated inputs, scaled as each trial says; none if the model runs on none."""
     try:
         meter = Meter(model, flow)
     except NormfoldError:
         return {}
 
     def run(feeds: Tensors) -> Tensors:
-        for factor in scales:
-            meter.run({name: x * factor if name in free else x for name, x in feeds.items()})
+        for scales in trials:
+            scaled = {str(x.name): feeds[str(x.name)] * scale for x, scale in scales.items()}
+            meter.run({**feeds, **scaled})
         return {}
 
-    return meter.peaks() if generate(specs, run, batch=1) else {}
+    return meter.peaks() if generate(input_specs(model), run, batch=1) else {}

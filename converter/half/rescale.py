@@ -33,10 +33,13 @@ def rescale(flow: Flow, regions: list[Region], peaks: Peaks) -> list[Repair]:
                     with np.errstate(over="ignore"):  # A bound of 3e38 means "none".
                         scaled = np.ldexp(array, flow.channels[y].spread(powers[y]))
                     replace_constant(node, slot, scaled)
-        elif node.op_type in SAMPLE_NORMS and (node, 0) in flow.tolerant:
-            if (x := node.inputs[0]) in powers:
-                epsilon = node.attributes.get_float("epsilon", 1e-5) * 4.0 ** int(powers[x][0])
-                node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
+        elif (
+            node.op_type in SAMPLE_NORMS
+            and (node, 0) in flow.tolerant
+            and (x := node.inputs[0]) in powers
+        ):
+            epsilon = node.attributes.get_float("epsilon", 1e-5) * 4.0 ** int(powers[x][0])
+            node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
     for value, own in powers.items():
         _rescale_tensor(flow, value, own, peaks)
     return repairs
@@ -52,6 +55,7 @@ def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) ->
     elif flow.is_pinned(value):
         plain = _multiply(flow.graph, value, 1 / factor, strict, "unscale")
         plain.metadata_props.update(value.metadata_props)
+        plain.doc_string = value.doc_string
         for position, output in enumerate(flow.graph.outputs):
             if output is value:
                 flow.graph.outputs[position] = plain

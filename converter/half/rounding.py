@@ -4,6 +4,7 @@ The errors of different ops are nearly independent, so their squares add up. A s
 is tried in float16 on its own, and the worst stretch is halved until single ops stand out.
 """
 
+import functools
 import heapq
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -25,7 +26,8 @@ Build = Callable[[Collection[ir.Node]], Runner]
 # first leaves room for data that we have not seen; the last only just passes.
 _GOALS = ((FLOAT16_TOLERANCE / 2, 0.1), (FLOAT16_TOLERANCE * 0.9, 0.5))
 _FEW = 4  # So many ops are always worth keeping.
-_SPLITS = 40
+_SPLITS = 32
+_PRUNED = 16  # Among more ops than this, one fewer is not worth a trial.
 _WORST_RUNS = 2
 _ATTEMPTS = 3
 _RUINED = 1e3  # Stands for NaN and infinity, so that errors can still be added and sorted.
@@ -53,15 +55,22 @@ class _Run:
 
 
 def find_sensitive(
-    nodes: Sequence[ir.Node], reference: Runner, build: Build, batches: Iterable[Batch]
+    nodes: Sequence[ir.Node],
+    reference: Runner,
+    batches: Iterable[Batch],
+    build: Build,
+    quick: Build,
 ) -> Search:
-    """`nodes` are those that would be float16, in order. `batches` is gone through repeatedly."""
+    """`nodes` are those that would be float16, in order. `batches` is gone through repeatedly.
+
+    `build` judges. `quick` may round a little differently, and only ranks the nodes.
+    """
     before, worst = _worst_runs(reference, build(()), batches)
     best, hard = Search([], before, before), worst
     for _ in range(_ATTEMPTS):  # Mending the worst samples may leave others that are as bad.
         if best.after <= _GOALS[0][0]:
             break
-        kept, goal = _search(nodes, build, hard)
+        kept, goal = _search(nodes, hard, build, quick)
         if not kept:
             break
         after, worst = _worst_runs(reference, build(kept), batches)
@@ -75,9 +84,9 @@ def find_sensitive(
 
 def _difference(actual: Tensors, expected: Tensors, batch: Batch) -> float:
     errors = [0.0]
-    for name, array in expected.items():
+    for name in expected.keys() & actual.keys():  # Core ML renames an output that is an input.
         tally = Tally(name)
-        tally.add(actual[name], array, 0, batch.count, batch.size)
+        tally.add(actual[name], expected[name], 0, batch.count, batch.size)
         errors.append(_RUINED if tally.problem else min(tally.error, _RUINED))
     return max(errors)
 
@@ -95,18 +104,19 @@ def _worst_runs(
 
 
 def _search(
-    nodes: Sequence[ir.Node], build: Build, runs: list[_Run]
+    nodes: Sequence[ir.Node], runs: list[_Run], build: Build, quick: Build
 ) -> tuple[list[ir.Node], float]:
     """The nodes that meet the strictest goal within its budget, and that goal."""
-    known: dict[frozenset[ir.Node], float] = {}
+
+    @functools.cache
+    def tried(how: Build, kept: frozenset[ir.Node]) -> float:
+        emulation = how(kept)
+        return max(run.error(emulation) for run in runs)
 
     def error(kept: Iterable[ir.Node]) -> float:
-        if (key := frozenset(kept)) not in known:
-            emulation = build(key)
-            known[key] = max(run.error(emulation) for run in runs)
-        return known[key]
+        return tried(build, frozenset(kept))
 
-    ranked = _rank(nodes, error)
+    ranked = _rank(nodes, lambda kept: tried(quick, frozenset(kept)))
     for goal, share in _GOALS:
         if error(()) <= goal:
             break
@@ -121,9 +131,10 @@ def _search(
 def _rank(nodes: Sequence[ir.Node], error: Callable[[Iterable[ir.Node]], float]) -> list[ir.Node]:
     """The nodes, those that do most harm first."""
     harm = {range(len(nodes)): error(()) ** 2}
+    harmless = (min(_GOALS[0][0], error(())) / 2) ** 2
     for _ in range(_SPLITS):
         open_ = [stretch for stretch in harm if len(stretch) > 1]
-        if sum(harm[stretch] for stretch in open_) <= (_GOALS[0][0] / 2) ** 2:
+        if sum(harm[stretch] for stretch in open_) <= harmless:
             break
         stretch = max(open_, key=harm.__getitem__)
         del harm[stretch]
@@ -140,7 +151,7 @@ def _fewest(ranked: list[ir.Node], enough: Callable[[list[ir.Node]], bool]) -> l
         middle = (low + high) // 2
         low, high = (low, middle) if enough(ranked[:middle]) else (middle, high)
     kept = ranked[:high]
-    for node in reversed(kept[:-1][-_SPLITS // 2 :]):
+    for node in reversed(kept[:-1] if high <= _PRUNED else []):
         if enough(fewer := [other for other in kept if other is not node]):
             kept = fewer
     return kept
