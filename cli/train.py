@@ -35,7 +35,7 @@ def _choice(flag: str, *choices: str, purpose: str | None = None) -> Callable[[A
 @click.option("--weight-decay", type=_AMOUNT, default=0.0, help="L2 decay, added after clipping.")
 @_choice("--loss", "cross-entropy", "squared-error")
 @click.option("--loss-weight", type=float, default=1.0, help="Multiplies the loss.")
-@click.option("--target", metavar="NAME", help="The output to train, if there are several.")
+@click.option("--target", metavar="NAME", help="The output, or any other tensor, to train.")
 @_choice("--statistics", "live", "frozen", purpose="Normalise by each batch, or as stored.")
 @click.option("--validation", type=FRACTION, default=0.0, help="The share of samples to hold out.")
 @click.option(
@@ -72,7 +72,7 @@ def command(
     if momentum is not None:
         settings["momentum" if optimizer == "sgd" else "beta1"] = momentum
     chosen = SGD(**settings) if optimizer == "sgd" else Adam(**settings)
-    with parity_exit(as_json), _reporting() as advance:
+    with _reporting(flags["resume"]) as advance, parity_exit(as_json):
         report = train(source, *outputs, optimizer=chosen, progress=advance, **arguments)
     if as_json:
         emit_json(report)
@@ -89,10 +89,9 @@ def command(
 
 
 @contextmanager
-def _reporting() -> Iterator[Callable[["Progress"], None]]:
-    """A bar during each epoch, and a line after it."""
+def _reporting(saved: bool) -> Iterator[Callable[["Progress"], None]]:
+    """A bar during each epoch, and a line after it. `saved`: there is a checkpoint already."""
     bars: list[Callable[..., None]] = []
-    saved = False
 
     def advance(now: "Progress") -> None:
         nonlocal saved
@@ -110,7 +109,7 @@ def _reporting() -> Iterator[Callable[["Progress"], None]]:
     try:
         with ExitStack() as stack:
             yield advance
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # A failed check does not lose the training either.
         if saved:
             click.echo("Add --resume to go on from the last checkpoint.", err=True)
         raise

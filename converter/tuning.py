@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -19,14 +19,14 @@ from normfold.converter.reports import ConversionReport, Precision
 from normfold.converter.tuning_job import Job, Saving
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath, check_output
-from normfold.runtime.interface import Rows, class_names, output_specs
+from normfold.runtime.interface import Array, Rows, class_names, output_specs
 from normfold.runtime.layer.optimizers import SGD, Adam, Optimizer
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_labels
 from normfold.runtime.training.adaptation import Movement, measure
 from normfold.runtime.training.checkpoint import read_header
 from normfold.runtime.training.dataset import Dataset, batches
-from normfold.runtime.training.losses import Loss, LossName, choose_loss, expose_logits
+from normfold.runtime.training.losses import Head, Loss, LossName, choose_loss, expose_logits
 from normfold.runtime.training.network import Embeddings, Network
 from normfold.runtime.training.tape import shape as shape_of
 from normfold.runtime.training.trainer import DivergedError, Epoch, Progress, Trainer
@@ -128,7 +128,7 @@ def train(
     """Fine-tune gamma and beta, or all weights, on labelled `inputs`, and save the model.
 
     `labels` is an array or its key in `inputs`; a folder of class folders needs neither. `lr`
-    replaces the rate of `optimizer`, which is `Adam()` by default. `target` names the output that
+    replaces the rate of `optimizer`, which is `Adam()` by default. `target` names the tensor that
     the loss is taken of. `padding_index` and `scale_by_frequency` name embedding weights.
 
     Checkpoints go to `checkpoint`, or else beside the first output until the run succeeds. If the
@@ -171,6 +171,8 @@ def train(
         **{"batch_size": int(size), "seed": int(seed), "statistics": statistics},
         "validation_samples": len(held_out),
     }
+    del parameters
+    job.store(network.parameters)  # Frees the weights as they were read.
     if resume:
         trainer.resume(path, identity)
         if trainer.step > epochs * trainer.steps_per_epoch:
@@ -182,14 +184,14 @@ def train(
         )
     except DivergedError as error:
         failure = str(error)
+    if failure is None and trainer.loss_rose:
+        job.warnings.append("The loss rose during training. Try a lower --lr.")
 
     history, steps = trainer.history, trainer.step
     tuned, trained = network.parameters, network.weights.size
     del trainer, network, model  # Their buffers and sessions would add to the check's.
     if failure is not None:
         raise DivergedError(f"{failure} {_rescue(job, tuned)} Try a lower --lr, or --clip.")
-    if history[-1].loss > 2 * history[0].loss:
-        job.warnings.append("The loss rose during training. Try a lower --lr.")
     conversion = job.write(tuned)
     if checkpoint is None:
         path.unlink(missing_ok=True)
@@ -202,7 +204,7 @@ def _ignore(progress: Progress) -> None:
     pass
 
 
-def _rescue(job: Job, parameters: Mapping[str, Any]) -> str:
+def _rescue(job: Job, parameters: Mapping[str, Array]) -> str:
     try:
         job.write(parameters)
     except NormfoldError as error:
@@ -255,16 +257,22 @@ def _labels(job: Job, inputs: SampleSource, labels: str | ArrayLike | None) -> R
 
 def _target(model: ir.Model, given: str | None, labels: object) -> str:
     pairs = zip(model.graph.outputs, output_specs(model), strict=True)
-    specs = [s for v, s in pairs if v.producer() and v.dtype and v.dtype.is_floating_point()]
+    specs = [s for v, s in pairs if v.producer() and _is_float(v)]
     if given is None and len(specs) == 1:
         return specs[0].name
     wanted = given or (labels if isinstance(labels, str) else "")
     if found := [spec.name for spec in specs if wanted in (spec.name, spec.alias)]:
         return found[0]
-    if not specs:
-        raise NormfoldError("The model computes no floating-point output to take a loss of.")
-    names = ", ".join(f"'{spec.name}'" for spec in specs)
-    raise NormfoldError(f"Say which output to train with --target: one of {names}.")
+    inner = [v.name for node in model.graph for v in node.outputs if _is_float(v)]
+    if given is not None and given in inner:
+        return given
+    names = ", ".join(f"'{name}'" for name in [spec.name for spec in specs] or inner[-3:])
+    what = "output" if specs else "tensor"
+    raise NormfoldError(f"Say which {what} to train with --target, such as {names}.")
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _loss(model: ir.Model, data: Dataset, labels: Rows, name: LossName, weight: float) -> Loss:
@@ -274,11 +282,11 @@ def _loss(model: ir.Model, data: Dataset, labels: Rows, name: LossName, weight: 
         sizes = sizes[1:]
     elif data.per_run > 1:
         raise NormfoldError(f"Output '{output.name}' does not have the samples on its first axis.")
-    head = expose_logits(output) if name == "cross-entropy" else None
+    head = expose_logits(output) if name == "cross-entropy" else Head()
     return choose_loss(name, weight, head, sizes, np.asarray(labels[:1]))
 
 
-def _split(count: int, validation: float, seed: int) -> tuple[Any, Any]:
+def _split(count: int, validation: float, seed: int) -> tuple[Array, Array]:
     held = max(round(count * validation), 1) if validation else 0
     if held >= count:
         raise NormfoldError(f"A validation split of {count} samples leaves none to train on.")

@@ -25,6 +25,7 @@ from normfold.runtime.ort import exact_runner
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.samples.rows import LazyRows
+from normfold.runtime.training.buffers import return_freed_memory
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.parameters import is_norm, own_norms, own_weights, store
 from normfold.runtime.training.tape import operands
@@ -130,9 +131,13 @@ class Job:
                     value.dtype = ir.DataType.from_numpy(array.dtype)
         return model
 
+    def store(self, parameters: Mapping[str, Array]) -> None:
+        store(self.model.graph, parameters)
+        return_freed_memory()
+
     def write(self, parameters: Mapping[str, Array]) -> ConversionReport:
         """Save the model with these parameters, and check each file against it on some samples."""
-        store(self.model.graph, parameters)
+        self.store(parameters)
         saving, report = self._saving, ConversionReport(warnings=list(self.warnings))
         # ONNX keeps its norms, so that it can be tuned again.
         for coreml in dict.fromkeys(map(is_coreml, self.paths)):

@@ -21,6 +21,7 @@ from normfold.runtime.emulation import uses_half
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.kernels import cuda
 from normfold.runtime.kernels.gpu import webgpu
+from normfold.runtime.kernels.protocol import kernels_for
 from normfold.runtime.onnx_file import read_onnx
 from normfold.runtime.ort import open_session, reason, session_options
 
@@ -29,7 +30,6 @@ _CORE_ML = "CoreMLExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 
-# A model that every provider takes: loading it shows that one works.
 _PROBE = """
     <ir_version: 10, opset_import: ["": 17]>
     probe (float[1,1,2,2] x) => (float[1,1,2,2] y) { y = Relu(x) }"""
@@ -52,6 +52,7 @@ class _Provider:
     name: str
     label: str
     settings: dict[str, str]
+    needs: str = "a working driver"
     plugin: Any = None
 
 
@@ -70,7 +71,7 @@ def _core_ml(units: str, label: str, model_format: str = "MLProgram") -> _Provid
             "This build of ONNX Runtime has no Core ML provider. Install `onnxruntime` from PyPI."
         )
     settings = {"ModelFormat": model_format, "MLComputeUnits": units}
-    return _Provider(_CORE_ML, f"Core ML provider, {label}", settings)
+    return _Provider(_CORE_ML, f"Core ML provider on the {label}", settings)
 
 
 def _neural_engine(model: ir.Model | Path) -> _Provider:
@@ -111,8 +112,9 @@ def _gpu(model: ir.Model | Path) -> _Provider:
     software = devices[0].device.type == ort.OrtHardwareDeviceType.CPU
     with contextlib.suppress(NormfoldError):
         software = software or webgpu.is_software(webgpu.find_adapter())
-    label = "WebGPU provider" + (", on a software adapter" if software else "")
-    return _Provider(devices[0].ep_name, label, {}, devices[0])
+    label = "WebGPU provider" + (" on a software adapter" if software else "")
+    needs = "a GPU with a recent Vulkan or Direct3D 12 driver"
+    return _Provider(devices[0].ep_name, label, {}, needs, devices[0])
 
 
 def _cuda(model: ir.Model | Path) -> _Provider:
@@ -125,8 +127,9 @@ def _cuda(model: ir.Model | Path) -> _Provider:
         )
     with contextlib.redirect_stdout(sys.stderr):  # It prints what it cannot find.
         ort.preload_dlls()
+    needs = "an NVIDIA GPU, its driver, and pip install 'onnxruntime-gpu[cuda,cudnn]'"
     # TF32 keeps ten bits of a float32, which is far outside the parity limit.
-    return _Provider(_CUDA, "CUDA provider", {"use_tf32": "0"})
+    return _Provider(_CUDA, "CUDA provider", {"use_tf32": "0"}, needs)
 
 
 _PROVIDERS: dict[str, Callable[[ir.Model | Path], _Provider]] = {
@@ -144,18 +147,25 @@ def _open(model: ir.Model | Path, provider: _Provider) -> ort.InferenceSession:
         providers = [(provider.name, provider.settings), _CPU]
     else:
         options.add_provider_for_devices([provider.plugin], provider.settings)
-    session = open_session(model, optimise=True, providers=providers, options=options)
-    if provider.name not in session.get_providers():
-        raise NormfoldError(
-            f"The {provider.label} did not start. Check its driver and the libraries it needs."
-        )
-    return session
+    return open_session(model, optimise=True, providers=providers, options=options)
+
+
+def _require_start(provider: _Provider) -> None:
+    """Loading a trivial model tells a provider that is broken from a model that it refuses."""
+    failure = f"The {provider.label} does not start. It needs {provider.needs}."
+    try:
+        started = provider.name in _open(ir.from_onnx_text(_PROBE), provider).get_providers()
+    except NormfoldError as error:
+        raise NormfoldError(failure) from error
+    if not started:
+        raise NormfoldError(failure)
 
 
 def onnx_session(model: ir.Model | Path, device: str) -> tuple[ort.InferenceSession, str]:
     """A session on "gpu", "ane" or "cuda", and in words what runs it."""
     try:
         provider = _PROVIDERS[device](model)
+        _require_start(provider)
         session = _open(model, provider)
     except NormfoldError as error:
         raise NormfoldError(f"Cannot run on '{device}'. {error}") from error
@@ -179,9 +189,8 @@ def onnx_session(model: ir.Model | Path, device: str) -> tuple[ort.InferenceSess
 def _for_onnx(device: str) -> str:
     if device == "cpu":
         return f"ONNX Runtime {ort.__version__}"
-    model = ir.from_onnx_text(_PROBE)
-    provider = _PROVIDERS[device](model)
-    _open(model, provider)
+    provider = _PROVIDERS[device](ir.from_onnx_text(_PROBE))
+    _require_start(provider)
     return f"ONNX Runtime, {provider.label}"
 
 
@@ -202,9 +211,12 @@ def _for_core_ml(device: str) -> str:
 def _for_layer(device: str) -> str:
     if device == "ane":
         raise NormfoldError("The Neural Engine runs only whole models.")
-    if device == "gpu":
-        return f"WGSL kernels on {webgpu.describe(webgpu.find_adapter())}"
-    return f"CUDA kernels on {cuda.describe()}" if device == "cuda" else "Numba kernels"
+    if device == "cpu":
+        return "Numba kernels"
+    kernels_for(device)  # Hardware that is there may still refuse to open.
+    if device == "cuda":
+        return f"CUDA kernels on {cuda.describe()}"
+    return f"WGSL kernels on {webgpu.describe(webgpu.find_adapter())}"
 
 
 _USES = {"ONNX models": _for_onnx, "Core ML models": _for_core_ml, "BatchNorm layer": _for_layer}

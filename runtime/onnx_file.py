@@ -12,7 +12,7 @@ from normfold.runtime.errors import NormfoldError
 from normfold.runtime.file_kinds import check_file, file_kind, parsing, unreadable
 from normfold.runtime.interface import Array
 from normfold.runtime.limits import MAX_INPUT_ELEMENTS, check_shape
-from normfold.runtime.onnx_structure import check_structure
+from normfold.runtime.onnx_structure import check_structure, with_runnable_opset
 
 _WANTED = ("an ONNX model", "onnx")
 _CHECKPOINT_KINDS = ("safetensors", "hdf5", "zip", "pickle")
@@ -45,6 +45,7 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
         if not (proto.ir_version > 0 and proto.opset_import and proto.HasField("graph")):
             raise unreadable(path, *_WANTED)
         check_structure(proto, path)
+        proto = with_runnable_opset(proto, path)
         # onnx only warns of a garbled "offset", and then reads another tensor's bytes.
         with warnings.catch_warnings(action="error", category=UserWarning):
             model = ir.serde.deserialize_model(proto)

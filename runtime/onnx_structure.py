@@ -1,15 +1,18 @@
-"""Checks on a parsed ONNX file that need none of its weights: versions, limits and wiring."""
+"""The parts of a parsed ONNX file that need none of its weights: opset, limits and wiring."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
+import onnx.version_converter
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.limits import MAX_NESTING, MAX_NODES, check_limit
 
 OLDEST_OPSET = 7
+"""ONNX Runtime runs nothing older, so older models are raised to this as they are read."""
+
 _STANDARD = ("", "ai.onnx")
 
 
@@ -22,14 +25,35 @@ def check_structure(model: onnx.ModelProto, path: Path) -> None:
         raise NormfoldError(f"'{path}' is not a valid ONNX model: {fault}.")
 
 
+def with_runnable_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
+    if (opset := min(_opsets(model), default=OLDEST_OPSET)) >= OLDEST_OPSET:
+        return model
+    refusal = f"'{path}' has opset {opset}, and cannot be raised to {OLDEST_OPSET}"
+    if any(node.op_type == "PRelu" for node in model.graph.node):
+        # The converter would silently move the slopes from the channels to the last axis.
+        raise NormfoldError(f"{refusal}, where PRelu means something else; export it again.")
+    try:
+        # The last step needs shapes, which onnx infers only from opset 6.
+        for step in (OLDEST_OPSET - 1, OLDEST_OPSET):
+            model = onnx.version_converter.convert_version(model, step)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        cause = " ".join(str(error).rpartition("failed: ")[2].split()).rstrip(".")
+        raise NormfoldError(f"{refusal} ({cause}); export it again.") from error
+    del model.graph.value_info[:]  # The converter leaves its own new tensors without a type.
+    return model
+
+
+def _opsets(model: onnx.ModelProto) -> list[int]:
+    return [opset.version for opset in model.opset_import if opset.domain in _STANDARD]
+
+
 def _check_opset(model: onnx.ModelProto, path: Path) -> None:
     newest = onnx.defs.onnx_opset_version()
-    for opset in model.opset_import:
-        if opset.domain in _STANDARD and not OLDEST_OPSET <= opset.version <= newest:
-            remedy = "upgrade the onnx package" if opset.version > newest else "export it again"
+    for opset in _opsets(model):
+        if not 1 <= opset <= newest:
+            remedy = "upgrade the onnx package" if opset > newest else "export it again"
             raise NormfoldError(
-                f"'{path}' has opset {opset.version}, and normfold reads {OLDEST_OPSET} to "
-                f"{newest}; {remedy}."
+                f"'{path}' has opset {opset}, and normfold reads 1 to {newest}; {remedy}."
             )
 
 
@@ -69,7 +93,7 @@ def _faults(model: onnx.ModelProto) -> Iterator[str]:
     if not graph.output:
         yield "it has no outputs"
     standard = any(node.domain in _STANDARD for node in graph.node)
-    if standard and not any(opset.domain in _STANDARD for opset in model.opset_import):
+    if standard and not _opsets(model):
         yield "it names no opset"
     weights = {tensor.name for tensor in graph.initializer}
     for value in graph.input:

@@ -12,7 +12,14 @@ from normfold.converter.fold.affine import Affine, Refusal
 from normfold.converter.fold.branches import merge_branches
 from normfold.converter.fold.idioms import is_idiom
 from normfold.converter.fold.layers import Layer
-from normfold.converter.fold.moves import Change, Remove, apply, plan_backward, plan_forward
+from normfold.converter.fold.moves import (
+    Change,
+    Remove,
+    apply,
+    plan_backward,
+    plan_forward,
+    plan_scale_forward,
+)
 from normfold.converter.fold.report import FoldReport, NormFate
 from normfold.converter.fold.respell import respell_neurons
 from normfold.converter.fold.state import State, only_reader
@@ -158,14 +165,19 @@ def _is_bias(state: State, step: Step, changes: list[Change]) -> bool:
 
 
 def _shorten(state: State, run: list[Step]) -> None:
-    """Respell arithmetic that stays as one Mul and one Add, if that is fewer nodes."""
+    """Respell arithmetic that stays as one Add and, if need be, one Mul, if that is fewer nodes."""
     run = list(takewhile(lambda step: step.statistics is None, run))
     if len(run) < 2:
         return
     affine = reduce(Affine.then, (step.affine for step in run))
-    largest = max(step.affine.scale.size for step in run)
-    if len(run) > affine.scales + affine.shifts and affine.scale.size <= largest:
+    if affine.scale.size > max(step.affine.scale.size for step in run):
+        return
+    changes: list[Change] = []
+    with suppress(Refusal):
+        changes, affine = plan_scale_forward(state, run[-1], affine)
+    if len(run) > affine.scales + affine.shifts:
         with suppress(Refusal):
             whole = pending_step(run[-1].node, run[0].x, affine, label(run[0].node))
+            apply(state, changes, forward=True)
             state.steps[whole.node] = whole
             supersede(run[-1].y, whole.y)

@@ -4,7 +4,7 @@ A move is planned first, as a list of changes, and applied only if no part of it
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +22,9 @@ _DEEPEST, _MOST_VISITS = 48, 4096
 """Bounds on one search, which keep folding linear in the size of the graph."""
 
 _MOST_SIZE_READERS = 16
+
+_LARGEST_SHIFT = 1000
+"""What a shift may grow to when its scale leaves; well within float16."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,18 @@ def plan_backward(state: State, step: Step) -> list[Change]:
 
 def plan_forward(state: State, step: Step) -> list[Change]:
     return _checked([*_Search(state, step).forward(step.y, step.affine, 0), Remove(step, False)])
+
+
+def plan_scale_forward(state: State, last: Step, affine: Affine) -> tuple[list[Change], Affine]:
+    """As s x + t = s (x + t / s), the scale can go on where the shift cannot. Returns what stays.
+
+    `affine` is that of a run of steps, of which `last` is the last.
+    """
+    if not (np.abs(affine.shift) < _LARGEST_SHIFT * np.abs(affine.scale)).all():
+        raise Refusal("the scale is too small")
+    search = _Search(state, replace(last, affine=affine))
+    changes = _checked(search.forward(last.y, affine.without_shift(), 1))
+    return changes, Affine.of(1.0, affine.shift / affine.scale, affine.rank)
 
 
 def _checked(changes: list[Change]) -> list[Change]:

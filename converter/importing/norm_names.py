@@ -28,6 +28,7 @@ FRAMEWORKS = (
     Framework("Keras", "gamma", "beta", "moving_mean", "moving_variance", 1e-3),
     Framework("Keras 1", "gamma", "beta", "running_mean", "running_std", 1e-3),  # Still a variance.
     Framework("MXNet", "gamma", "beta", "moving_mean", "moving_var", 1e-3),
+    Framework("Chainer", "gamma", "beta", "avg_mean", "avg_var", 2e-5),
     Framework("Darknet", "scales", "biases", "rolling_mean", "rolling_variance", 1e-5),
     Framework("Paddle", "weight", "bias", "_mean", "_variance", 1e-5),
     Framework("Paddle", "scale", "offset", "mean", "variance", 1e-5),

@@ -63,7 +63,7 @@ def _kind(source: Any) -> tuple[str, Callable[[Any, ImportOptions, Shapes], Sour
     if torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
         return "a PyTorch module", _open_module
     raise NormfoldError(
-        f"Cannot convert a {type(source).__name__}; give a path, an nn.Module or a BatchNorm."
+        f"The source must be a path, an nn.Module or a BatchNorm, not {type(source).__name__}."
     )
 
 

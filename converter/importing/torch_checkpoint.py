@@ -58,6 +58,10 @@ def read_torch_checkpoint(path: Path) -> Checkpoint:
                 )
         content, prefix = content[key], f"{prefix}{key}."
     tensors = {**others, **without_wrappers(_tensors(content, "", path))}
+    if not tensors:
+        raise NormfoldError(
+            f"'{path}' holds no named PyTorch tensors. Save a state_dict, or NumPy arrays as .npz."
+        )
     return Checkpoint(path, tensors, notes=tuple(notes))
 
 
@@ -83,6 +87,11 @@ def _load(path: Path) -> Any:
             with allowed, warnings.catch_warnings(action="ignore"):
                 return torch.load(path, "cpu", weights_only=True, mmap=kind == "zip")
         except pickle.UnpicklingError as error:
+            if "Unsupported operand 149" in str(error):  # FRAME, which opens protocols 4 and 5.
+                raise NormfoldError(
+                    f"'{path}' has a pickle protocol that PyTorch cannot load as weights only; "
+                    "save it with torch.save and its default protocol."
+                ) from error
             if (found := re.search(r"GLOBAL ([\w.]+)", str(error))) is None:
                 raise
             raise NormfoldError(

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from normfold.converter.importing.stored import require
 from normfold.converter.importing.torch_checkpoint import to_numpy
 from normfold.runtime.errors import NormfoldError
-from normfold.runtime.file_kinds import check_file, parsing
+from normfold.runtime.file_kinds import check_file, parsing, unreadable
 from normfold.runtime.graphs import OPSET
 from normfold.runtime.interface import Array, Tensors
 from normfold.runtime.limits import MAX_INPUT_ELEMENTS, check_shape
@@ -36,13 +36,16 @@ def import_pt2(path: Path, trust: bool) -> Imported:
             raise NormfoldError(
                 f"'{path}' is not a torch.export program; a checkpoint should be named .pt."
             )
+        if archive.testzip() is not None:
+            raise unreadable(path, *_WANTED)
     if not trust:
         raise NormfoldError(
             f"Loading '{path}' can run any code that its author put in it, since a .pt2 holds "
             "pickles. Add --trust if you know where it came from."
         )
     torch = _torch(f"Reading '{path}'")
-    with _quiet(), parsing(path, *_WANTED), path.open("rb") as file:
+    job = f"load '{path}', which may need another version than {torch.__version__}"
+    with _exporting(job), path.open("rb") as file:
         program = torch.export.load(file)
     return _import_program(program, None, f"'{path}'")
 
@@ -195,22 +198,13 @@ def _to_torch(array: Array) -> Any:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def _exporting(job: str) -> Iterator[None]:
+    """Run PyTorch quietly, and boil its pages of advice down to the first cause."""
     earlier = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         # A failed trace also prints the graph so far.
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(earlier)
-
-
-@contextlib.contextmanager
-def _exporting(job: str) -> Iterator[None]:
-    """Run PyTorch quietly, and boil its pages of advice down to the first cause."""
-    try:
-        with _quiet():
             yield
     except MemoryError:
         raise
@@ -220,3 +214,5 @@ def _exporting(job: str) -> Iterator[None]:
             cause = cause.__cause__
         line = re.sub(r"\x1b\[[0-9;]*m", "", str(cause)).strip().partition("\n")[0][:300]
         raise NormfoldError(f"PyTorch could not {job}: {line or type(cause).__name__}") from error
+    finally:
+        logging.disable(earlier)

@@ -110,6 +110,15 @@ def _statistics(norm: ir.Node) -> list[Array] | None:
     return arrays if len(arrays) == 4 else None
 
 
+def _layer_before(norm: ir.Node, evidence: Evidence) -> ir.Node | None:
+    layer = norm.inputs[0].producer() if norm.inputs[0] is not None else None
+    return (
+        layer
+        if layer is not None and layer in evidence.nodes and layer.op_type in _LINEAR
+        else None
+    )
+
+
 def _stored_norm(evidence: Evidence, half: bool) -> Finding | None:
     """Where both models still hold the norm, their parameters say what differs."""
     norms, twins = (
@@ -186,8 +195,7 @@ def _read_fit(evidence: Evidence, norm: ir.Node, a: Array, b: Array) -> Finding:
             found = max(_epsilon(norm) + added, 0)
             return norm, "epsilon", f"it acts like {found:.2g}, not {_epsilon(norm):.3g}"
         # Scaled filters leave the folded bias as it was.
-        layer = norm.inputs[0].producer() if norm.inputs[0] is not None else None
-        if layer in evidence.nodes and layer is not None and layer.op_type in _LINEAR:
+        if (layer := _layer_before(norm, evidence)) is not None:
             bias = _stored(layer.inputs[2]) if len(layer.inputs) > 2 else None
             own = 0 if bias is None else bias.ravel()
             scaled = -a * (beta + gamma * (own - mean) / np.sqrt(spread))
@@ -203,8 +211,24 @@ def _read_fit(evidence: Evidence, norm: ir.Node, a: Array, b: Array) -> Finding:
     return norm, "different statistics", detail
 
 
+def _likeliest_branch(evidence: Evidence) -> ir.Node | None:
+    """Of merged branches, the layer whose norm best explains how large each channel's error is:
+    a fault in a layer's weights comes out multiplied by that norm's scale."""
+    results = [run[evidence.tensor] for run in evidence.expected]
+    if results[0].ndim < 2:
+        return None
+    sizes = np.linalg.norm(_by_channel(evidence.seen) - _by_channel(results), axis=1)
+    fits = {}
+    for norm in (node for node in evidence.nodes if node.op_type == _NORM):
+        layer, statistics = _layer_before(norm, evidence), _statistics(norm)
+        if layer is not None and statistics is not None and statistics[0].shape == sizes.shape:
+            scale = np.abs(statistics[0]) / np.sqrt(statistics[3] + _epsilon(norm))
+            fits[layer] = np.nan_to_num(scale @ sizes / np.linalg.norm(scale))
+    return max(fits, key=fits.__getitem__) if len(fits) > 1 else None
+
+
 def _other(evidence: Evidence) -> Finding:
-    node = _main(evidence)
+    node = _likeliest_branch(evidence) or _main(evidence)
     if node.op_type == _NORM:
         return node, "different statistics", "the same input gives another result"
     if node.op_type in _LINEAR or any(True for _ in _parameters(node)):

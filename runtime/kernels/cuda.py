@@ -1,5 +1,6 @@
 """The device "cuda": CUDA kernels that CuPy compiles and launches, on CuPy or PyTorch tensors."""
 
+import functools
 import struct
 import sys
 import threading
@@ -64,7 +65,8 @@ class CudaKernels(GpuKernels):
         self._stream = self._default.stream()
         self._handover = cupy.cuda.Event(disable_timing=True)
         self._pool = Pool(cupy.cuda.Memory)
-        self._functions: dict[tuple[Program, str], Any] = {}
+        self._function = functools.cache(self._compile)
+        self._function(Program("copy"), "copy")  # A missing compiler shows now, not in a call.
 
     def view(self, given: Any) -> Any:
         if type(given) is DeviceArray:
@@ -86,10 +88,6 @@ class CudaKernels(GpuKernels):
         with self._lock:
             self._follow_caller()
         return framework.export(tensor if framework.owns(tensor) else self.copy(tensor))
-
-    def synchronize(self) -> None:
-        with self._lock:
-            self._runtime.streamSynchronize(self._stream.ptr)
 
     def _framework(self) -> Framework:
         return getattr(self._caller, "framework", self._default)
@@ -113,6 +111,9 @@ class CudaKernels(GpuKernels):
                 "Use one GPU in each process."
             )
         stream = self._framework().stream()
+        # A replay would write to scratch memory that has since been lent to other weights.
+        if stream.ptr and self._runtime.streamIsCapturing(stream.ptr):
+            raise NormfoldError("The layer cannot be captured in a CUDA graph. Call it outside.")
         if stream.ptr != self._stream.ptr:
             self._runtime.eventRecord(self._handover.ptr, self._stream.ptr)
             self._runtime.streamWaitEvent(stream.ptr, self._handover.ptr)
@@ -142,6 +143,9 @@ class CudaKernels(GpuKernels):
             runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
             runtime.streamSynchronize(stream)
 
+    def _compile(self, program: Program, kernel: str) -> Any:
+        return self._cupy.RawKernel(cuda_source(program), kernel).kernel
+
     def _launch(
         self,
         program: Program,
@@ -151,9 +155,7 @@ class CudaKernels(GpuKernels):
         vectors: Sequence[int],
         scalars: bytes,
     ) -> None:
-        if (function := self._functions.get((program, kernel))) is None:
-            function = self._cupy.RawKernel(cuda_source(program), kernel).kernel
-            self._functions[program, kernel] = function
+        function = self._function(program, kernel)
         tensors = [0 if array is None else array.address + piece.start for array in operands]
         data = struct.pack(f"<{3 + len(vectors)}Q", *tensors, *vectors) + piece.walk + scalars
         # CuPy passes an array of one element by value: here, the kernel's whole struct.
@@ -163,4 +165,12 @@ class CudaKernels(GpuKernels):
 
 
 def open_kernels() -> CudaKernels:
-    return CudaKernels(import_cupy())
+    cupy = import_cupy()
+    try:
+        return CudaKernels(cupy)
+    except Exception as error:  # CuPy's compiler, loader and driver errors share no other base.
+        cause = str(error).strip().partition("\n")[0]
+        raise NormfoldError(
+            f"CuPy cannot compile for this GPU or load onto it ({cause}). "
+            "pip install 'normfold[cuda]' brings the compiler and its headers."
+        ) from error

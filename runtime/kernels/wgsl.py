@@ -53,15 +53,12 @@ class GpuArray(DeviceArray):
         basic = int | np.integer | slice | type(...) | None
         if not all(isinstance(part, basic) and not isinstance(part, bool) for part in parts):
             raise NormfoldError("A GpuArray takes only numbers, slices, ... and None as an index.")
-        # NumPy works out the view on a stand-in of the same strides, which is never read.
-        whole = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+        whole = self._stand_in()
         view = whole[parts if ... in parts else (*parts, ...)]
         return self.restrided(view.ctypes.data - whole.ctypes.data, view.shape, view.strides)
 
     def transpose(self, *axes: Any) -> Self:
-        order = axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes
-        whole = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
-        view = whole.transpose(order or None)
+        view = self._stand_in().transpose(*axes)
         return self.restrided(0, view.shape, view.strides)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +66,10 @@ class GpuArray(DeviceArray):
 
     def __repr__(self) -> str:
         return f"GpuArray(shape={self.shape}, dtype={self.dtype})"
+
+    def _stand_in(self) -> Array:
+        """An array of the same strides, never read, on which NumPy works out views."""
+        return as_strided(np.empty(1, self.dtype), self.shape, self.strides)
 
 
 def _array(lease: Lease, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> GpuArray:
@@ -103,9 +104,6 @@ class WgslKernels(GpuKernels):
 
     def hand_back(self, tensor: DeviceArray, like: Any) -> Any:
         return tensor if isinstance(like, GpuArray) else self.to_numpy(tensor)
-
-    def synchronize(self) -> None:
-        self.recorder.read(None, 0, 4)
 
     def _own_vector(self, size: int) -> GpuArray:
         lease = self.recorder.vectors.take(size_class(4 * size))

@@ -55,7 +55,7 @@ def _text(path: Path) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        if file_kind(path) is not None:
+        if file_kind(path) not in (None, "text"):
             raise unreadable(path, *_WANTED) from error
         line = error.object.count(b"\n", 0, error.start) + 1
         raise NormfoldError(

@@ -24,17 +24,21 @@ def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str)
     if rows.shape[:1] == (0,) and not (spec.shape and spec.shape[0] == 0):
         raise NormfoldError(f"{what} holds no samples.")
     rows = _fit_axes(rows, spec, what)
-    pictures = len(rows.shape) >= 3
-    if pictures and (images.resize is not None or images.bgr):
+    if images.resize is not None or images.bgr:
         raise NormfoldError(f"--resize and --bgr are for image files, and {what} is an array.")
-    if pictures and images.normalises:
+    if images.normalises:
         rows = normalised(rows, spec, images, default_scale=1.0)
-    elif pictures and rows.dtype == np.uint8 and spec.dtype.kind == "f" and spec.image is None:
+    elif rows.dtype == np.uint8 and is_picture(spec) and spec.image is None:
         raise NormfoldError(
             f"{what} holds bytes from 0 to 255, but the model takes {spec.dtype}. Say how it was "
             "trained: --scale 1/255 for values from 0 to 1, or --scale 1 for the bytes as they are."
         )
     return typed(rows, spec, what)
+
+
+def is_picture(spec: TensorSpec) -> bool:
+    """Whether an input could take pixels, rather than, say, their size or a mask."""
+    return spec.dtype.kind == "f" and (spec.shape is None or len(spec.shape) >= 3)
 
 
 def _matches(shape: Sequence[int], wanted: Sizes) -> bool:
@@ -103,8 +107,10 @@ def normalised(
             f"Input '{spec.name}' takes pixels and scales them inside the model; "
             "leave out --scale, --mean and --std."
         )
-    axis = channel_axis(spec)
-    channels = 1 if len(rows.shape) == 3 and len(spec.shape or ()) != 3 else rows.shape[axis]
+    rank = len(spec.shape or rows.shape)
+    axis = channel_axis(spec) if rank > 2 else -1  # A matrix has a channel in each column.
+    batched = rank == 3 and axis == -3 and (spec.shape or [None])[0] not in (3, 4)
+    channels = 1 if batched or rank < 2 else rows.shape[axis]
 
     def by_channel(flag: str, values: Sequence[float]) -> Array:
         if len(values) not in (1, channels):
@@ -112,7 +118,7 @@ def normalised(
                 f"{flag} has {len(values)} values, but the model takes {spec}; "
                 "give one value, or one for each channel."
             )
-        return np.reshape(values, (-1, *[1] * (-axis - 1)))
+        return np.reshape(values, (-1, *[1] * (-axis - 1)) if channels > 1 else ())
 
     scale = default_scale if images.scale is None else images.scale
     mean, std = by_channel("--mean", images.mean or [0.0]), by_channel("--std", images.std or [1.0])

@@ -11,7 +11,7 @@ from normfold.runtime.errors import NormfoldError
 from normfold.runtime.file_kinds import check_file, file_kind
 from normfold.runtime.interface import Array, Rows, TensorSpec, format_shape
 from normfold.runtime.samples.array_files import UNNAMED, open_arrays
-from normfold.runtime.samples.fitting import fit_array
+from normfold.runtime.samples.fitting import fit_array, is_picture
 from normfold.runtime.samples.folders import folder_labels, is_image, sample_files
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import LazyRows, in_memory, joined
@@ -108,12 +108,15 @@ def _fit_all(
             f"{_described(UNNAMED, path)} is one array, but the model takes {len(specs)} "
             f"({_listed([spec.name for spec in specs])}); give it a .npz with one array each."
         )
+    # Beside a picture, the other inputs are not what the options describe.
+    scaled = [spec for spec in specs if is_picture(spec)] or specs
     fitted = {}
     for place, spec in enumerate(specs):
         keys = (spec.name, spec.alias, f"arr_{place}")  # The last is numpy.savez's own naming.
         if (key := next((key for key in keys if key in arrays), None)) is None:
             raise _missing(spec.name, arrays, path)
-        fitted[spec.name] = fit_array(arrays[key], spec, images, _described(key, path))
+        options = images if spec in scaled else ImageOptions()
+        fitted[spec.name] = fit_array(arrays[key], spec, options, _described(key, path))
     return fitted
 
 

@@ -1,6 +1,8 @@
 """Placing tensors in one block of memory, so that those alive at different times share it."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +28,12 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def return_freed_memory() -> None:
+    """Opening sessions frees twice the size of the weights, in holes that glibc would keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def allocate(buffers: Sequence[Buffer]) -> None:

@@ -84,6 +84,8 @@ def _stackable(node: ir.Node, varying: Collection[ir.Value]) -> bool:
         )
     if node.op_type == "Concat":
         return all(v in varying for v in node.inputs) and _off_axis(0)(node)
+    if node.op_type == "MatMul" and all(v in varying for v in node.inputs):  # Attention.
+        return all(len(shape(v)) == len(result) > 2 and shape(v)[0] == result[0] for v in values)
     if first not in varying:  # An embedding.
         return node.op_type == "Gather" and not _off_axis(0)(node)
     if node.op_type not in _KEEPS_SAMPLES_APART or any(v in varying for v in others):

@@ -8,7 +8,7 @@ kernels. Every tensor that outlives its stretch has a fixed place, bound once.
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -20,7 +20,7 @@ from normfold.runtime.errors import NormfoldError
 from normfold.runtime.graphs import IR_VERSION
 from normfold.runtime.interface import Array
 from normfold.runtime.ort import reason, session_options
-from normfold.runtime.training.buffers import Buffer, allocate
+from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
 from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.tape import shape
 
@@ -77,7 +77,10 @@ class Executor:
         self._buffers: dict[ir.Value, Buffer] = {}
         steps = [_cut(phase.nodes, calls) for phase in phases]
         self._place(phases, steps)
+        _offer_new_arena()
         self._phases = [[self._compile(step) for step in part] for part in steps]
+        _offer_new_arena()  # Now the first belongs to these sessions alone, and goes with them.
+        return_freed_memory()
 
     def __getitem__(self, value: ir.Value) -> Array:
         return self._buffers[value].array
@@ -143,7 +146,10 @@ class Executor:
 
         def run() -> None:
             others = [pool.submit(work, worker) for worker in range(1, workers)]
-            work(0)
+            try:
+                work(0)
+            finally:  # After Ctrl-C too: the buffers must outlive the runs that write to them.
+                wait(others)
             for other in others:
                 other.result()
             for total, sums in totals:
@@ -178,6 +184,16 @@ def _cut(nodes: Sequence[ir.Node], calls: Collection[ir.Node]) -> list[_Step]:
     return steps
 
 
+def _offer_new_arena() -> None:
+    """One arena for the temporaries of all sessions opened from now on.
+
+    With one each, every session would keep its own peak; with none, malloc's heap fragments.
+    """
+    kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    cpu = ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({}))
+
+
 def _session(step: _Step, opsets: Mapping[str, int], threads: int) -> ort.InferenceSession:
     """Frozen weights are constants here, which ONNX Runtime repacks for its fastest kernels."""
     empty = ir.Graph(inputs=(), outputs=(), nodes=(), opset_imports=dict(opsets), name="stretch")
@@ -189,7 +205,8 @@ def _session(step: _Step, opsets: Mapping[str, int], threads: int) -> ort.Infere
 
     options = session_options(optimise=True, threads=threads)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.enable_cpu_mem_arena = False  # Each of the many sessions would keep its own peak.
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     options.enable_mem_pattern = False
     large = {}
     for value in dict.fromkeys(value for node in step.nodes for value in reads(node)):

@@ -15,32 +15,49 @@ LossName = Literal["cross-entropy", "squared-error"]
 
 _REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SUM_TOLERANCE = 1e-2
+_LEAST_PROBABILITY = 1e-20
 
 
 @dataclass(frozen=True)
 class Head:
-    """What made probabilities of the logits: a softmax over so many `classes`, or a sigmoid."""
+    """What made probabilities of the logits: a sigmoid, or a softmax over so many `classes`,
+    which lie `stride` elements apart. No reshape changes either number."""
 
     classes: int | None = None
+    stride: int = 1
     sigmoid: bool = False
+
+    def lies_along(self, sizes: tuple[int, ...], axis: int) -> bool:
+        return (self.classes, self.stride) == (sizes[axis], math.prod(sizes[axis + 1 :]))
 
 
 def expose_logits(output: ir.Value) -> Head:
     """Take a final softmax or sigmoid out of the graph, and the logarithm of one too."""
-    logarithms: list[ir.Node] = []
+    after: list[ir.Node] = []
     node = output.producer()
     while node is not None and node.op_type in (*_REARRANGING, "Log"):
-        logarithms += [node] * (node.op_type == "Log")
+        after.insert(0, node)
         node = operands(node)[0].producer()
     if node is None or node.op_type not in ("LogSoftmax", "Sigmoid", "Softmax"):
         return Head()
-    if node.op_type == "Sigmoid":
-        head = Head(sigmoid=True)
-    else:
-        head = Head(classes=shape(node.outputs[0])[attribute(node, "axis", -1)])
-    for skipped in (node, *logarithms):
+    head = Head(sigmoid=True) if node.op_type == "Sigmoid" else _softmax_head(node, after)
+    for skipped in (node, *(later for later in after if later.op_type == "Log")):
         skipped.op_type = "Identity"
         skipped.attributes.clear()
+    return head
+
+
+def _softmax_head(softmax: ir.Node, after: list[ir.Node]) -> Head:
+    def along(node: ir.Node, axis: int) -> Head:
+        sizes = shape(node.outputs[0])[axis:]
+        return Head(sizes[0], math.prod(sizes[1:]))
+
+    head = along(softmax, attribute(softmax, "axis", -1))
+    for node in (node for node in after if node.op_type == "Transpose"):
+        sizes = shape(node.inputs[0])
+        order = attribute(node, "perm", range(len(sizes))[::-1])
+        places = (place for place, axis in enumerate(order) if head.lies_along(sizes, axis))
+        head = next((along(node, place) for place in places), Head(head.classes, stride=0))
     return head
 
 
@@ -95,7 +112,11 @@ class Loss:
         target = labels.reshape(y.shape).astype(np.float32)
 
         hits = None if self.axis is None else y.argmax(axis) == target.argmax(axis)
-        if self.kind == "softmax":
+        if self.kind == "softmax" and _are_probabilities(y, axis):
+            # A softmax that was spelt out, averaged or resized could not be taken off.
+            y = np.maximum(y, _LEAST_PROBABILITY)
+            terms, slope = -(target * np.log(y)).sum(axis), -target / y
+        elif self.kind == "softmax":
             shifted = y - y.max(axis, keepdims=True)
             log_p = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
             # A class that the model masks with −∞ costs nothing unless it is the target.
@@ -112,12 +133,16 @@ class Loss:
         return Score(loss, accuracy), slope * np.float32(self.weight / terms.size)
 
 
+def _are_probabilities(y: Array, axis: int) -> bool:
+    return bool(y.min() >= 0 and (abs(y.sum(axis) - 1) < 1e-4).all())
+
+
 def choose_loss(
-    name: LossName, weight: float, head: Head | None, output: tuple[int, ...], label: Array
+    name: LossName, weight: float, head: Head, output: tuple[int, ...], label: Array
 ) -> Loss:
     """The loss that fits one sample's output shape and its label. Axes of size 1 do not count."""
     sizes = tuple(size for size in output if size != 1)
-    head, label = head or Head(), label.squeeze()
+    label = label.squeeze()
     kind: Literal["softmax", "sigmoid", "squares"] = "softmax"
     if name == "squared-error":
         kind = "squares"
@@ -126,7 +151,7 @@ def choose_loss(
     axes = [
         axis
         for axis in dict.fromkeys([0, len(sizes) - 1, *range(len(sizes))] if sizes else [])
-        if head.classes in (None, sizes[axis])
+        if head.classes is None or head.lies_along(sizes, axis)
     ]
     if head.classes is not None and not axes:
         raise NormfoldError(

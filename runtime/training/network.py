@@ -64,6 +64,8 @@ class Network:
         self.gradients = np.zeros_like(self.weights)
         self.named_gradients = _views(self.gradients, weights)
 
+        if not trainable:
+            graph.outputs.clear()  # A norm whose result is an output could not take in its neuron.
         fused = {n: FusedNorm(n, chunks, self.parameters, self.named_gradients) for n in norms}
         self.norms = list(fused.values())
         self._calls: dict[ir.Node, Call] = {node: norm.forward for node, norm in fused.items()}

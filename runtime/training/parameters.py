@@ -113,18 +113,18 @@ def _own(graph: ir.Graph, places: Sequence[tuple[ir.Node, int]]) -> ir.Value:
 
 
 def store(graph: ir.Graph, arrays: Mapping[str, Array]) -> None:
-    """Replace initializers, each in the type that it had.
+    """Replace initializers, each in the type that it had. Float32 ones share the arrays given.
 
     A norm with a value too large for float16 gets float32 vectors, which ONNX allows.
     """
     kinds = {name: graph.initializers[name].dtype or ir.DataType.FLOAT for name in arrays}
     for name, array in arrays.items():
-        if abs(array).max() > kinds[name].max:
+        if max(array.max(), -array.min()) > kinds[name].max:
             (reader, *_) = graph.initializers[name].consumers()
             if not is_norm(reader):
                 raise NormfoldError(f"Weight '{name}' has outgrown {kinds[name]}. Lower --lr.")
             kinds |= {str(value.name): ir.DataType.FLOAT for value in operands(reader)[1:]}
     for name, array in arrays.items():
         value = graph.initializers[name]
-        value.const_value = ir.tensor(array.astype(kinds[name].numpy()), name=name)
+        value.const_value = ir.tensor(array.astype(kinds[name].numpy(), copy=False), name=name)
         value.type = ir.TensorType(kinds[name])

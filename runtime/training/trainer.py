@@ -82,6 +82,7 @@ class Trainer:
     seed: int
     live_statistics: bool
     step: int = 0
+    first_loss: float = 0.0
     history: list[Epoch] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -97,15 +98,22 @@ class Trainer:
         self._tally = _Tally()
         self.steps_per_epoch = -(-len(self.training) // size)
 
+    @property
+    def loss_rose(self) -> bool:
+        """One batch is a noisy yardstick, so it gets a wider margin than an epoch."""
+        return self.history[-1].loss > min(2 * self.history[0].loss, 10 * self.first_loss)
+
     def resume(self, path: Path, identity: Mapping[str, Any]) -> None:
         position = read_checkpoint(path, identity, [self.network.state, *self._moments])
         self.step, self._tally = position["step"], _Tally(**position["tally"])
+        self.first_loss = position["first_loss"]
         self.history = [Epoch(**epoch) for epoch in position["history"]]
         self._good[...] = self.network.state
 
     def save(self, path: Path, identity: Mapping[str, Any]) -> None:
         history = [asdict(epoch) for epoch in self.history]
         position = {"step": self.step, "tally": asdict(self._tally), "history": history}
+        position["first_loss"] = self.first_loss
         write_checkpoint(path, identity, position, [self.network.state, *self._moments])
 
     @np.errstate(all="ignore")
@@ -148,6 +156,8 @@ class Trainer:
 
         self.step += 1
         self._tally.add(score, batch.fresh)
+        if self.step == 1:
+            self.first_loss = self._tally.means()[0]
         network.update(self._optimise)
         # The old statistics belong to other data, so a short run must not be left with them.
         share = max(1 - MOMENTUM, 1 / self.step)

@@ -4,14 +4,15 @@ This module stands in for the few parts of CuPy that the back end calls. What pa
 that indexing, barriers and arithmetic are right. It is not a result from a GPU.
 """
 
+import collections
 import ctypes
 import functools
 import itertools
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,10 +25,13 @@ from normfold.runtime.kernels.cuda import CudaKernels
 NAME = "cuda-on-cpu"
 
 # A GPU faults on a misaligned load, which a CPU would let pass.
-CHECKS = os.environ.get("NORMFOLD_CUDA_CHECKS", "alignment,bounds,integer-divide-by-zero")
+FLAGS = (
+    "-std=c++17 -shared -fPIC -pipe -fno-gnu-unique "
+    "-fsanitize=alignment,bounds,integer-divide-by-zero -fno-sanitize-recover"
+)
 
-log = []
-"""("launch", kernel, stream), ("record", event, stream) and ("wait", event, stream), in order."""
+log = collections.deque(maxlen=1000)
+"""The latest (kernel, stream), ("record", stream) and ("wait", stream), in order."""
 
 _counter = itertools.count(1)
 
@@ -46,20 +50,9 @@ def open_kernels():
 @functools.cache
 def _build(source):
     header = Path(__file__).with_suffix(".h")
-    flags = f"-std=c++17 -shared -fPIC -pipe -fsanitize={CHECKS} -fno-sanitize-recover".split()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, f"kernels{next(_counter)}.so")
-        command = [
-            "g++",
-            *flags,
-            "-fno-gnu-unique",
-            "-include",
-            header,
-            "-xc++",
-            "-",
-            "-o",
-            library,
-        ]
+        command = ["g++", *FLAGS.split(), "-include", header, "-xc++", "-", "-o", library]
         subprocess.run(command, input=source + "\nLAUNCHER\n", text=True, check=True)
         return ctypes.CDLL(str(library))
 
@@ -73,7 +66,7 @@ def RawKernel(code, name):
         assert 0 < blocks < 2**31
         assert (block, shared_mem, arguments.size) == ((256,), 0, 1)
         assert arguments.nbytes >= ctypes.c_uint.in_dll(library, "argument_bytes").value
-        log.append(("launch", name, stream.ptr))
+        log.append((name, stream.ptr))
         given = ctypes.c_void_p(arguments.ctypes.data)
         met = library.launch(library[name], given, blocks, next(_counter))
         assert met, f"the threads of {name} parted at a barrier"
@@ -100,6 +93,12 @@ class ndarray:
     def get(self):
         return self._view.copy()
 
+    def __dlpack__(self, **options):
+        return self._view.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, 0  # The first CUDA device.
+
 
 def _wrap(view):
     return ndarray(view.shape, view.dtype, _memory(view), view.strides)
@@ -111,6 +110,10 @@ def empty(shape, dtype):
 
 def asarray(values):
     return _wrap(np.array(values, order="C"))
+
+
+def broadcast_to(array, shape):
+    return _wrap(np.broadcast_to(array._view, shape))
 
 
 def from_dlpack(given):
@@ -128,6 +131,9 @@ class Stream:
     def __exit__(self, *_):
         _streams.pop()
 
+    def synchronize(self):
+        pass
+
 
 _streams = [SimpleNamespace(ptr=0)]
 
@@ -138,10 +144,39 @@ cuda = SimpleNamespace(
     get_current_stream=lambda: _streams[-1],
     runtime=SimpleNamespace(
         getDevice=lambda: 0,
-        eventRecord=lambda event, stream: log.append(("record", event, stream)),
-        streamWaitEvent=lambda stream, event: log.append(("wait", event, stream)),
+        eventRecord=lambda event, stream: log.append(("record", stream)),
+        streamWaitEvent=lambda stream, event: log.append(("wait", stream)),
+        streamIsCapturing=lambda stream: False,
         streamSynchronize=lambda stream: None,
         memcpyDefault=4,
         memcpyAsync=lambda target, source, size, kind, stream: ctypes.memmove(target, source, size),
     ),
 )
+
+
+@functools.cache
+def _posing_tensor(torch):
+    class Tensor(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return 0
+
+    return Tensor
+
+
+def pose_as_gpu(torch, monkeypatch):
+    """Let PyTorch's tensors in host memory pass for CUDA ones; returns a function to make one."""
+    posing, empty = _posing_tensor(torch), torch.empty
+
+    def posing_empty(*shape, device=None, **options):
+        tensor = empty(*shape, **options)
+        return tensor.as_subclass(posing) if device == torch.device("cuda", 0) else tensor
+
+    # The kernels remember whose tensor came last, which must not outlive the pose.
+    monkeypatch.setattr(protocol.kernels_for(NAME), "_caller", threading.local())
+    monkeypatch.setattr(torch, "empty", posing_empty)
+    monkeypatch.setattr(
+        torch._C, "_cuda_getCurrentRawStream", lambda gpu: _streams[-1].ptr, raising=False
+    )
+    return lambda values: torch.tensor(values).as_subclass(posing)

@@ -1,6 +1,7 @@
 """The devices that the layer's tests run on."""
 
 import os
+import sys
 
 import cuda_on_cpu
 import pytest
@@ -10,19 +11,27 @@ from normfold.runtime.kernels.protocol import kernels_for
 
 cuda_on_cpu.register()
 
+# Mesa's software Vulkan would spend longer optimising the tests' shaders than running them.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
+
 GPU_DEVICES = ["gpu", "cuda", cuda_on_cpu.NAME]
 DEVICES = ["reference", "cpu", *GPU_DEVICES]
 
 
 def require(device):
-    """The device's name. A missing one skips the test, or fails it if NORMFOLD_DEVICES names it."""
+    """The device's name, once it is known to open."""
     try:
         kernels_for(device)
     except NormfoldError as error:
-        if device in os.environ.get("NORMFOLD_DEVICES", "").split(","):
-            raise
-        pytest.skip(str(error))
+        lacking(device, str(error))
     return device
+
+
+def lacking(device, reason):
+    """Skip the test, or fail it if NORMFOLD_DEVICES names the device or Linux CI should have it."""
+    named = device in os.environ.get("NORMFOLD_DEVICES", "").split(",")
+    in_ci = os.environ.get("CI") and sys.platform == "linux" and device != "cuda"
+    (pytest.fail if named or in_ci else pytest.skip)(reason)
 
 
 def chosen(devices):

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 
-import pytest
+from layer_devices import lacking
 
 
 @functools.cache
@@ -12,14 +12,14 @@ def _library():
     try:
         files = importlib.metadata.files("nvidia-cuda-nvrtc")
     except importlib.metadata.PackageNotFoundError:
-        pytest.skip("needs the nvidia-cuda-nvrtc wheel")
+        lacking("nvrtc", "needs the nvidia-cuda-nvrtc wheel")
     paths = {f.name.split(".so")[0]: str(f.locate()) for f in files if ".so" in f.name}
     ctypes.CDLL(paths["libnvrtc-builtins"], ctypes.RTLD_GLOBAL)
     return ctypes.CDLL(paths["libnvrtc"])
 
 
-def compile_cuda(source, *options, product="PTX"):
-    """The "PTX" or "CUBIN", and the compiler's log. The options start with those CuPy passes."""
+def compile_cuda(source, *options):
+    """The PTX and the compiler's log. The options start with those that CuPy passes."""
     library, program = _library(), ctypes.c_void_p()
     assert not library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, 0, 0)
 
@@ -28,14 +28,14 @@ def compile_cuda(source, *options, product="PTX"):
         assert not getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
         data = ctypes.create_string_buffer(size.value)
         assert not getattr(library, f"nvrtcGet{what}")(program, data)
-        return data.raw
+        return data.value.decode()
 
     words = [word.encode() for word in ("--std=c++17", "-ftz=true", *options)]
     failed = library.nvrtcCompileProgram(
         program, len(words), (ctypes.c_char_p * len(words))(*words)
     )
-    log = fetch("ProgramLog").decode().rstrip("\0")
+    log = fetch("ProgramLog")
     assert not failed, log
-    result = fetch(product)
+    ptx = fetch("PTX")
     library.nvrtcDestroyProgram(ctypes.byref(program))
-    return result, log
+    return ptx, log

@@ -9,8 +9,8 @@ from numba.core.registry import cpu_target
 
 from normfold.runtime.interface import Array
 from normfold.runtime.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
-from normfold.runtime.kernels.cpu.lanes import NEURON_CODES
 from normfold.runtime.kernels.cpu.formulas import LANES
+from normfold.runtime.kernels.cpu.lanes import NEURON_CODES
 from normfold.runtime.kernels.cpu.plan import E, Plan, plan
 from normfold.runtime.kernels.cpu.sweeps import SUM_ROWS
 from normfold.runtime.kernels.cpu.tasks import (

@@ -7,6 +7,7 @@ What the rounding left over, the *residual*, goes into the other terms.
 
 from typing import Any, NamedTuple
 
+from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.cpu.lanes import (
     add_up,
     at_least_zero,
@@ -17,7 +18,6 @@ from normfold.runtime.kernels.cpu.lanes import (
     store,
     widen,
 )
-from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.cpu.sweeps import (
     CENTRE,
     OFFSET,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.cpu.lanes import (
     activate,
     broadcast,
@@ -30,7 +31,6 @@ from normfold.runtime.kernels.cpu.lanes import (
     widen,
     zeros,
 )
-from normfold.runtime.kernels.cpu.formulas import LANES
 
 MOMENTS, NORMALISE, SUMS, GRADIENT = range(4)
 CENTRE, SCALE, SHIFT, A, TILT, OFFSET = range(6)

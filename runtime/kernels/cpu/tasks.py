@@ -25,8 +25,8 @@ from normfold.runtime.kernels.cpu.channels import (
     set_terms,
     spread_terms,
 )
-from normfold.runtime.kernels.cpu.lanes import aligned, fetch_add, peek, pointer
 from normfold.runtime.kernels.cpu.formulas import LANES
+from normfold.runtime.kernels.cpu.lanes import aligned, fetch_add, peek, pointer
 from normfold.runtime.kernels.cpu.plan import Plan
 from normfold.runtime.kernels.cpu.sweeps import (
     GRADIENT,

@@ -1,5 +1,6 @@
 """Strided arrays in a GPU's memory, and a pool that lends such memory."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,14 +24,11 @@ class DeviceArray:
     ) -> None:
         self.owner, self.address, self.shape, self.dtype = owner, address, shape, dtype
         self._strides = strides
-        self.c_contiguous = strides is None or all(
-            size == 1 or stride == dense
-            for size, stride, dense in zip(shape, strides, self._dense_strides(), strict=True)
-        )
+        self.c_contiguous = strides is None or _is_dense(shape, strides, dtype.itemsize)
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return self._strides or self._dense_strides()
+        return self._strides or _dense_strides(self.shape, self.dtype.itemsize)
 
     @property
     def flags(self) -> Self:
@@ -57,11 +55,20 @@ class DeviceArray:
         return view
 
     def transpose(self, axes: Sequence[int]) -> Self:
-        return self.restrided(0, [self.shape[a] for a in axes], [self.strides[a] for a in axes])
+        shape, strides = self.shape, self.strides
+        return self.restrided(0, [shape[a] for a in axes], [strides[a] for a in axes])
 
-    def _dense_strides(self) -> tuple[int, ...]:
-        shape = self.shape
-        return tuple(math.prod(shape[a + 1 :]) * self.dtype.itemsize for a in range(len(shape)))
+
+# These two are cached because a small tensor's kernel takes less time than they would.
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    axes = zip(shape, strides, _dense_strides(shape, itemsize), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
 class Lease:

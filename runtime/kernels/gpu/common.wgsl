@@ -9,7 +9,7 @@ const THREADS = ${threads}u;
 fn fetch(address: u32, index: u32) -> f32 { return heap[address / 4u + index]; }
 fn put(address: u32, index: u32, value: f32) { heap[address / 4u + index] = value; }
 
-// A launch of more blocks than one dimension allows is a rectangle, whose last ones are idle.
+// One dimension allows too few blocks, so a launch is a rectangle, whose last blocks are idle.
 fn block_of(id: vec3u) -> u32 { return id.y * ${grid_width}u + id.x; }
 
 // exp(x) - 1, by its series where the difference would cancel.

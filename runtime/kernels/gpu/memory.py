@@ -55,10 +55,6 @@ class GpuMemory(ABC):
     def hand_back(self, tensor: DeviceArray, like: Any) -> Any: ...
 
     @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for all work given so far."""
-
-    @abstractmethod
     def _own_vector(self, size: int) -> DeviceArray:
         """An unset vector that lives in the back end's own pool."""
 

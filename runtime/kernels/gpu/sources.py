@@ -10,8 +10,9 @@ from normfold.runtime.kernels.gpu.memory import COPY_AXES, Program
 from normfold.runtime.kernels.gpu.plan import THREADS
 from normfold.runtime.neurons import FUNCTIONS, NEURONS, SLOPE_DERIVATIVE
 
-GRID_WIDTH = 32768
-"""The blocks in a row of a WGSL launch. Every adapter allows 65,535 in each dimension."""
+GRID_WIDTH = 128
+"""The blocks in a row of a WGSL launch: few idle ones in the last row, and the 65,535 rows that
+every adapter allows still cover 2 GiB at 512 bytes a block."""
 
 _CALL = re.compile(rf"\b({'|'.join(FUNCTIONS)})\(")
 _FLOAT = re.compile(r"\b\d+\.\d+(e[-+]?\d+)?")

@@ -59,13 +59,14 @@ class Recorder:
 
     def __init__(self, adapter: Any) -> None:
         self.has_half = "shader-f16" in adapter.features
-        self._device = device = adapter.request_device_sync(
-            required_features=["shader-f16"] * self.has_half
-        )
+        try:
+            device = adapter.request_device_sync(required_features=["shader-f16"] * self.has_half)
+        except RuntimeError as error:
+            raise NormfoldError(f"wgpu cannot open {describe(adapter)}: {error}") from error
+        self._device = device
         self.largest_binding: int = min(device.limits["max-storage-buffer-binding-size"], 1 << 31)
         self.tensors, self.vectors = Pool(self._new_tensor), Pool(self._new_vector)
         self.heap, self._heap_used = self._buffer(_FIRST_HEAP_BYTES), ALIGNMENT
-        self.submissions = 0
         self._unused = [(self._buffer(ALIGNMENT), 0, ALIGNMENT) for _ in range(3)]
         self._uniforms = self._buffer(_MOST_LAUNCHES * ALIGNMENT, "UNIFORM | COPY_DST")
         kinds = [{"type": "uniform", "has_dynamic_offset": True}]
@@ -112,7 +113,6 @@ class Recorder:
             work.end()
             self._device.queue.write_buffer(self._uniforms, 0, arguments)
             self._device.queue.submit([encoder.finish()])
-            self.submissions += 1
 
     def write(self, buffer: Any, offset: int, values: Array) -> None:
         """Write to a buffer, or to the heap for None. Up to three bytes after them are lost."""

@@ -53,6 +53,7 @@ def assert_close(found, expected):
         ("bn_gamma bn_beta bn_running_mean bn_running_var", "Gluon and Turi Create", 1e-5),
         ("bn_gamma bn_beta bn_running_mean bn_running_std", "Keras 1", 1e-3),
         ("arg:bn_gamma arg:bn_beta aux:bn_moving_mean aux:bn_moving_var", "MXNet", 1e-3),
+        ("bn/gamma bn/beta bn/avg_mean bn/avg_var", "Chainer", 2e-5),
         ("bn.scales bn.biases bn.rolling_mean bn.rolling_variance", "Darknet", 1e-5),
         ("bn.weight bn.bias bn._mean bn._variance", "Paddle", 1e-5),
         ("bn_scale bn_offset bn_mean bn_variance", "Paddle", 1e-5),

@@ -116,14 +116,22 @@ def test_a_checkpoint_never_runs_code(cli, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_whole_pickled_and_scripted_models_are_named(tmp_path):
+def test_what_is_not_plain_weights_is_named(tmp_path):
+    torch.save(Net().state_dict(), tmp_path / "framed.pt", pickle_protocol=4)
+    torch.save({"bn.running_mean": np.ones(4)}, tmp_path / "arrays.pt")
     torch.save(nn.Sequential(nn.ReLU()), tmp_path / "pickled.pt")
     with warnings.catch_warnings(action="ignore"):
         torch.jit.trace(Net(), X).save(tmp_path / "script.pt")
 
-    for name, cause in {"pickled.pt": "state_dict", "script.pt": "TorchScript"}.items():
+    causes = {
+        "pickled": "state_dict",
+        "script": "TorchScript",
+        "framed": "protocol",
+        "arrays": "npz",
+    }
+    for name, cause in causes.items():
         with pytest.raises(NormfoldError, match=cause):
-            read_checkpoint(tmp_path / name)
+            read_checkpoint(tmp_path / f"{name}.pt")
 
 
 def test_new_weights_go_into_an_export_of_an_untrained_model(tmp_path):

@@ -131,6 +131,16 @@ def test_bytes_are_scaled_as_told_and_only_where_they_are_pictures():
     np.testing.assert_array_equal(read_samples(pixels, [image])["x"][...], pixels)
 
 
+def test_a_matrix_is_scaled_by_column_and_a_batch_is_never_taken_for_channels():
+    table, options = np.arange(6.0).reshape(2, 3), ImageOptions(scale=2, mean=(1, 2, 3))
+
+    rows = read_samples(table, [TensorSpec("x", FLOAT, ("n", 3))], options)["x"]
+
+    np.testing.assert_array_equal(rows[...], table * 2 - [1, 2, 3])
+    with pytest.raises(NormfoldError, match="--mean has 3 values"):
+        read_samples(np.ones((3, 5, 7)), [TensorSpec("x", FLOAT, ("n", 5, 7))], options)
+
+
 @pytest.mark.parametrize("how", ["savez", "savez_compressed"])
 def test_a_changed_byte_is_noticed(tmp_path, how):
     path = saved(tmp_path, how, np.tile(X, (40, 1, 1, 1)) + np.arange(280)[:, None, None, None])

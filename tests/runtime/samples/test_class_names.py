@@ -20,8 +20,8 @@ def test_a_list_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp1250", "mac-roman"])
 def test_a_code_page_is_not_guessed(tmp_path, encoding):
-    with pytest.raises(NormfoldError, match=r"Line 2 of .*c\.csv.* save the file as UTF-8"):
-        read(tmp_path, "c.csv", "tea\r\ncafé\r\n", encoding)
+    with pytest.raises(NormfoldError, match=r"Line 201 of .*c\.csv.* save the file as UTF-8"):
+        read(tmp_path, "c.csv", "tea\r\n" * 200 + "café\r\n", encoding)
 
 
 @pytest.mark.parametrize(
