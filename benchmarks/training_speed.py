@@ -2,7 +2,8 @@
 
     python benchmarks/training_speed.py ZOO/resnet18.onnx
 
-Needs Linux, torch and timm; fixtures/make_zoo.py writes the model. Each job is a process of its own. A
+Needs Linux, torch and timm; fixtures/make_zoo.py writes the model.
+Each job is a process of its own. A
 time is the median of its batches after the first. PyTorch is timed with malloc set never to return
 memory, which is its best, and its memory is measured without. Memory is the peak resident size of
 the whole job, which for normfold includes writing and checking the result, less that of a process

@@ -17,6 +17,10 @@ def operand(node: ir.Node, slot: int) -> ir.Value | None:
     return node.inputs[slot] if slot < len(node.inputs) else None
 
 
+def maker(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     graphs: list[ir.Graph] = []
     for attribute in node.attributes.values():

@@ -11,6 +11,7 @@ from normfold.converter.fold.fold import fold
 from normfold.converter.fold.report import NormFate
 from normfold.converter.importing.options import ImportOptions
 from normfold.converter.importing.source import Shapes, open_source
+from normfold.converter.parity.generated import resolve_shapes
 from normfold.runtime.coreml.placement import Placement, placement
 from normfold.runtime.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.models import is_coreml
@@ -43,7 +44,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
     ops = _count_ops(model)
     # A Core ML file runs as it was saved; any other would be folded first.
     saved = placement(path, model) if coreml else None
-    canonicalise(model, shapes)
+    canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
     inputs, outputs = input_specs(model), output_specs(model)
     parameters = sum(tensor.size for tensor in weights(model))
     report = fold(model)

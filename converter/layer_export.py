@@ -26,8 +26,8 @@ def norm_model(
     """A float32 model from `x` to `y`. A size that is a name or None is dynamic."""
     neuron, channels = neuron or Neuron(), weights.channels
     sizes = _checked_shape(shape, axis, channels)
-    if np.size(neuron.a) not in (1, channels):
-        raise NormfoldError(f"PReLU has {np.size(neuron.a)} slopes for {channels} channels.")
+    if (slopes := np.size(neuron.coefficients()[0])) not in (1, channels):
+        raise NormfoldError(f"PReLU has {slopes} slopes for {channels} channels.")
     axis, name = axis % len(sizes), weights.label or "norm"
     y = x = ir.val("x", ir.DataType.FLOAT, sizes)
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": OPSET}, name=name)

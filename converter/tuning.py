@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -19,7 +18,7 @@ from normfold.converter.reports import ConversionReport, Precision
 from normfold.converter.tuning_job import Job, Saving
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath, check_output
-from normfold.runtime.interface import Array, Rows, class_names, output_specs
+from normfold.runtime.interface import REAL, Array, Rows, class_names, output_specs
 from normfold.runtime.layer.optimizers import SGD, Adam, Optimizer
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_labels
@@ -141,7 +140,7 @@ def train(
     _require_choice("params", params, ("norms", "all"))
     _require_choice("statistics", statistics, ("live", "frozen"))
     _require_choice("loss", loss, get_args(LossName))
-    if not (isinstance(loss_weight, Real) and 0 < loss_weight < math.inf):
+    if not (isinstance(loss_weight, REAL) and 0 < loss_weight < math.inf):
         raise NormfoldError(f"loss_weight must be finite and above 0, got {loss_weight!r}.")
     if not isinstance(optimizer := optimizer or Adam(), SGD | Adam):
         raise NormfoldError(f"optimizer must be SGD(...) or Adam(...), got {optimizer!r}.")
@@ -214,7 +213,7 @@ def _rescue(job: Job, parameters: Mapping[str, Array]) -> str:
 
 def _require_whole(least: int, **settings: object) -> None:
     for name, value in settings.items():
-        if not isinstance(value, Integral) or int(value) < least:
+        if not isinstance(value, int | np.integer) or int(value) < least:
             raise NormfoldError(
                 f"{name} must be a whole number of at least {least}, got {value!r}."
             )
@@ -222,7 +221,7 @@ def _require_whole(least: int, **settings: object) -> None:
 
 def _require_fraction(**settings: float) -> None:
     for name, value in settings.items():
-        if not (isinstance(value, Real) and 0 <= value < 1):
+        if not (isinstance(value, REAL) and 0 <= value < 1):
             raise NormfoldError(f"{name} must be at least 0 and below 1, got {value!r}.")
 
 

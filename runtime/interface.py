@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 
 from normfold.runtime.errors import NormfoldError
 
+REAL = (int, float, np.integer, np.floating)
+"""What `isinstance` accepts as a number in a setting."""
+
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 

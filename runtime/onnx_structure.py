@@ -29,9 +29,10 @@ def with_runnable_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     if (opset := min(_opsets(model), default=OLDEST_OPSET)) >= OLDEST_OPSET:
         return model
     refusal = f"'{path}' has opset {opset}, and cannot be raised to {OLDEST_OPSET}"
-    if any(node.op_type == "PRelu" for node in model.graph.node):
-        # The converter would silently move the slopes from the channels to the last axis.
-        raise NormfoldError(f"{refusal}, where PRelu means something else; export it again.")
+    if (node := next(filter(_broadcasts_the_old_way, model.graph.node), None)) is not None:
+        raise NormfoldError(
+            f"{refusal}, where {node.op_type} broadcasts otherwise; export it again."
+        )
     try:
         # The last step needs shapes, which onnx infers only from opset 6.
         for step in (OLDEST_OPSET - 1, OLDEST_OPSET):
@@ -41,6 +42,11 @@ def with_runnable_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
         raise NormfoldError(f"{refusal} ({cause}); export it again.") from error
     del model.graph.value_info[:]  # The converter leaves its own new tensors without a type.
     return model
+
+
+def _broadcasts_the_old_way(node: onnx.NodeProto) -> bool:
+    """onnx's converter would silently move the second operand of such a node to another axis."""
+    return node.op_type == "PRelu" or {"axis", "broadcast"} <= {a.name for a in node.attribute}
 
 
 def _opsets(model: onnx.ModelProto) -> list[int]:

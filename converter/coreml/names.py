@@ -53,10 +53,9 @@ def name_variables(
     def name(var: Var) -> None:
         original = originals.get(var)
         if var in wishes or original is not None:
-            keep = original is not None and var not in wishes and is_valid(original)
-            stems[var] = var.name = (
-                original if keep else namer.like(wishes.get(var) or original or "")
-            )
+            wish = wishes.get(var) or original or ""
+            keep = var not in wishes and is_valid(wish)
+            stems[var] = var.name = wish if keep else namer.like(wish)
             if original not in (None, var.name):
                 renamed[var.name] = original
         else:

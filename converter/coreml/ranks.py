@@ -202,7 +202,7 @@ def _reduce(node: ir.Node, x: Packed, axes: Packed | None = None) -> list[Packed
     runs = _runs([axis in chosen for axis in every])
     reduced = sizes.vector([index for index, run in enumerate(runs) if run[0] in chosen])
     [y] = _again(node, x.view(_merged(x.shape, runs)), reduced, keepdims=1)
-    kept = [a for a in every if a not in chosen or node.attributes.get_int("keepdims", 1)]
+    kept = [a for a in every if a not in chosen or node.attributes.get_int("keepdims", 1) != 0]
     return [Packed(y, [1 if axis in chosen else x.shape[axis] for axis in kept])]
 
 

@@ -66,8 +66,8 @@ def _obstacle(node: ir.Node) -> str | None:
         if node.op_type not in _TAKE_CLAMPED and _exceeds_int32(value):
             return "it has an integer beyond 32 bits"
     result = node.outputs[0].dtype
-    wraps = lowering.wraps and result is not None and result.is_integer()
-    if wraps and result not in (ir.DataType.INT32, ir.DataType.INT64):
+    exact = (ir.DataType.INT32, ir.DataType.INT64)
+    if lowering.wraps and result is not None and result.is_integer() and result not in exact:
         return f"Core ML has no {result.numpy()} arithmetic"
     return None
 

@@ -46,7 +46,8 @@ def _private(value: ir.Value) -> ir.Node | None:
 
 def flatten(state: State, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]], list[ir.Node]]:
     """The operands of nested sums, each with whether it is subtracted; and those sums."""
-    operands, sums = [], []
+    operands = []
+    sums: list[ir.Node] = []
     stack = [(root.outputs[0], False)]
     while stack:
         value, negative = stack.pop()
@@ -104,7 +105,7 @@ def _source(state: State, node: ir.Node) -> ir.Value | None:
         attributes = node.attributes
         unpadded = not any(attributes.get_ints("pads", ()))
         unpadded &= not attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-        uniform = unpadded or attributes.get_int("count_include_pad", 0)
+        uniform = unpadded or attributes.get_int("count_include_pad", 0) != 0
         return node.inputs[0] if uniform and not attributes.get_int("ceil_mode", 0) else None
     if op(node) not in LAYERS:
         return None

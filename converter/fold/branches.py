@@ -56,7 +56,8 @@ def _merge_sum(state: State, root: ir.Node, seen: set[ir.Node]) -> int:
     by_source: dict[ir.Value, list[Addend]] = {}
     for addend in addends:
         by_source.setdefault(addend.branches[0].source, []).append(addend)
-    results, merged, saved = [], set(), 0
+    results, saved = [], 0
+    merged: set[int] = set()
     for family in by_source.values():
         for group in _groups(state, family):
             branches = [branch for addend in group for branch in addend.branches]
@@ -83,7 +84,7 @@ def _merge_sum(state: State, root: ir.Node, seen: set[ir.Node]) -> int:
 
 def _broadcast_shape(a: ir.Value, b: ir.Value) -> ir.Shape:
     rank = max(len(shape_of(a)), len(shape_of(b)))
-    one, other = ([1] * (rank - len(shape_of(v))) + list(shape_of(v)) for v in (a, b))
+    one, other = ([*[1] * (rank - len(shape_of(v))), *shape_of(v)] for v in (a, b))
     pairs = zip(one, other, strict=True)
     return ir.Shape([q if p == 1 else p if q == 1 or p == q else None for p, q in pairs])
 

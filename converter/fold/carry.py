@@ -139,9 +139,9 @@ def _average_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     padded = (
         any(attributes.get_ints("pads", ()))
         or attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-        or attributes.get_int("ceil_mode", 0)
+        or attributes.get_int("ceil_mode", 0) != 0
     )
-    if affine.shifts and padded and attributes.get_int("count_include_pad", 0):
+    if affine.shifts and padded and attributes.get_int("count_include_pad", 0) != 0:
         raise Refusal("the AveragePool counts its zero padding, which the shift would not reach")
     return affine
 
@@ -149,7 +149,7 @@ def _average_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
 def _reduce(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     rank = len(shape_of(node.inputs[0]))
     axes = _axes(node, 1, rank)
-    if not axes and node.attributes.get_int("noop_with_empty_axes", 0):
+    if not axes and node.attributes.get_int("noop_with_empty_axes", 0) != 0:
         return affine
     axes, dropped = axes or list(range(rank)), not node.attributes.get_int("keepdims", 1)
     if node.op_type == "ReduceSum":

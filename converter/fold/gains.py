@@ -38,7 +38,7 @@ class Gain:
 def read_gain(node: ir.Node) -> Gain:
     """A node of one of the `GAINS` types."""
     gamma, given = constant(node.inputs[1]), operand(node, 2)
-    beta = np.zeros(np.shape(gamma)) if given is None else constant(given)
+    beta = np.zeros_like(gamma, float) if given is None else constant(given)
     if gamma is None or beta is None or gamma.ndim != 1 or beta.shape != gamma.shape:
         raise Refusal(f"the {node.op_type} has no constant gamma and beta for each channel")
     dtype = ir.DataType.from_numpy(gamma.dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.edits import insert, op, operand
+from normfold.converter.edits import insert, maker, op, operand
 from normfold.converter.fold.affine import Reals, too_large
 from normfold.runtime.graphs import add_constant, constant
 from normfold.runtime.interface import Array
@@ -58,8 +58,12 @@ class Quantised:
 
 
 def read_quantised(value: ir.Value | None) -> Quantised | None:
-    node = None if value is None else value.producer()
-    if node is None or op(node) != "DequantizeLinear" or node.attributes.get_int("block_size", 0):
+    node = maker(value)
+    if (
+        node is None
+        or op(node) != "DequantizeLinear"
+        or node.attributes.get_int("block_size", 0) > 0
+    ):
         return None
     codes, scale, given = constant(node.inputs[0]), constant(node.inputs[1]), operand(node, 2)
     if codes is None or scale is None or not ir.DataType.from_numpy(codes.dtype).is_integer():

@@ -165,7 +165,7 @@ def write_step(step: Step) -> None:
     assert graph is not None and x.shape is not None
     if (stats := step.statistics) is not None:
         parameters = [
-            add_constant(graph, f"{name}.{role}", getattr(stats, role), old and old.dtype)
+            add_constant(graph, f"{name}.{role}", getattr(stats, role), old.dtype if old else None)
             for role, old in zip(ROLES, node.inputs[1:], strict=True)
         ]
         set_inputs(node, [x, *parameters])

@@ -42,7 +42,7 @@ def cast_to_half(
             made.update({value: HALF for value in graph.inputs if is_float(value)})
             returned.update({value: HALF for value in graph.outputs if is_float(value)})
         attribute = _TYPE_ATTRIBUTES.get(node.op_type)
-        if attribute in node.attributes and is_float(node.outputs[0]):
+        if attribute and attribute in node.attributes and is_float(node.outputs[0]):
             node.attributes[attribute] = ir.AttrInt64(attribute, HALF)
 
     graphs = list(model.graphs())

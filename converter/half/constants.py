@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.edits import discard, op, operand
-from normfold.converter.half.limits import LARGEST, SMALLEST
+from normfold.converter.half.limits import LARGEST, SMALLEST, SMALLEST_NORMAL
 from normfold.converter.half.operands import half_inputs, is_float
 from normfold.converter.half.report import Repair
 from normfold.runtime.graphs import add_constant, constant, label
@@ -20,6 +20,7 @@ SAMPLE_NORMS = (
 
 # An operand of these that is beyond float16's range is beyond the other operand too.
 _BOUNDS = ("Clip", "Min", "Max")
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 
 GUARDS = ("Add", "Clip", "Max")
@@ -61,7 +62,9 @@ def constant_fault(node: ir.Node) -> str | None:
             return f"its {name} of {attribute.as_float():.3g} is beyond float16"
     if node.op_type in (*_BOUNDS, *_COMPARISONS):
         return None
-    for _, array in float_constants(node):
+    for slot, array in float_constants(node):
+        if node.op_type in _QUANTISERS and slot == 1 and np.abs(array).min() < SMALLEST_NORMAL:
+            return f"a quantisation step of {np.abs(array).min():.3g} is too small for float16"
         largest = max(array.max(), -array.min())
         if not np.isfinite(largest):  # Float16 holds infinities as they are.
             largest = np.abs(array[np.isfinite(array)]).max(initial=0)
@@ -73,7 +76,7 @@ def constant_fault(node: ir.Node) -> str | None:
 def fit_constants(node: ir.Node) -> list[Repair]:
     """Keep a float16 node's bounds finite, and the epsilons that guard a division above zero."""
     raised = []
-    if node.op_type in SAMPLE_NORMS or node.attributes.get_int("training_mode", 0):
+    if node.op_type in SAMPLE_NORMS or node.attributes.get_int("training_mode", 0) != 0:
         epsilon = node.attributes.get_float("epsilon", 1e-5)
         if 0 < epsilon < SMALLEST:
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", SMALLEST)

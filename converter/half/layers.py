@@ -109,7 +109,7 @@ def as_layer(node: ir.Node, known: dict[ir.Value, Channels]) -> Layer | None:
         else:
             return None
     elif node.op_type in ("Gemm", "MatMul"):
-        if arrays[0].ndim != 2 or node.attributes.get_int("transA", 0):
+        if arrays[0].ndim != 2 or node.attributes.get_int("transA", 0) != 0:
             return None
         weights, axis = _grouped(node, arrays[0]), -1
     else:

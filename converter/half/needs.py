@@ -55,9 +55,10 @@ def find_needs(flow: Flow, peaks: Peaks) -> Needs:
             for link in flow.links.get(node, ()):
                 operands.pop(link.slot, None)
                 _pass_back(node, link, needs, peaks)
-            x = operands.get(0)
-            if node.op_type in _GENTLE and x and flow.channels[x] == flow.channels[results[0]]:
-                needs[x] = np.minimum(needs[operands.pop(0)], needs[results[0]])
+            gentle = node.op_type in _GENTLE and 0 in operands
+            if gentle and flow.channels[operands[0]] == flow.channels[results[0]]:
+                x = operands.pop(0)
+                needs[x] = np.minimum(needs[x], needs[results[0]])
         if node.op_type not in ("Shape", "Size"):
             for x in operands.values():
                 in_full(x, float(node.op_type in _ABSOLUTE))

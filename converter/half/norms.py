@@ -22,7 +22,7 @@ def norm_parameters(node: ir.Node) -> tuple[Array, Array, Array, Array, float] |
     if node.op_type != "BatchNormalization" or node.domain:
         return None
     arrays = [a.astype(np.float64) for a in map(constant, node.inputs[1:]) if a is not None]
-    if len(arrays) < 4 or node.attributes.get_int("training_mode", 0):
+    if len(arrays) < 4 or node.attributes.get_int("training_mode", 0) != 0:
         return None
     gamma, beta, mean, variance = arrays
     if not gamma.shape == beta.shape == mean.shape == variance.shape == (gamma.size,):

@@ -76,7 +76,7 @@ def _pad(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
 
 
 def _transpose(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    if (order := node.attributes.get_ints("perm")) is None:
+    if not (order := node.attributes.get_ints("perm", ())):
         return None
     axis = list(order).index(channels.axis % len(order)) - len(order)
     return _in_place(Channels(axis, channels.size))
@@ -187,7 +187,8 @@ def trace_passage(
     node: ir.Node, known: Mapping[ir.Value, Channels]
 ) -> tuple[dict[ir.Value, Channels], list[Link]]:
     """The channels of a node's outputs, and its links; both empty if no factor passes it."""
-    operands = {slot: x for slot in carried_slots(node) if (x := node.inputs[slot]) in known}
+    carried = ((slot, node.inputs[slot]) for slot in carried_slots(node))
+    operands = {slot: x for slot, x in carried if x is not None and x in known}
     if not operands:
         return {}, []
     y = node.outputs[0]
@@ -206,7 +207,7 @@ def trace_passage(
     elif node.op_type in ("MatMul", "Concat"):
         found = WHOLE
     else:
-        found = max((known[x] for x in node.inputs if x in known), key=lambda each: each.size)
+        found = max((known[x] for x in node.inputs if x and x in known), key=lambda each: each.size)
     results = [z for z in node.outputs if is_float(z)] if node.op_type == "Split" else [y]
     return dict.fromkeys(results, found), [
         Link(slot, x, z, np.arange(known[x].size), np.arange(found.size), known[x] == found)
@@ -229,8 +230,8 @@ def _concat(
         found = widest
     else:
         sizes = [
-            known[x].size if x in known and known[x] != WHOLE and known[x].axis == axis else None
-            for x in node.inputs
+            each.size if each is not None and each != WHOLE and each.axis == axis else None
+            for each in (None if x is None else known.get(x) for x in node.inputs)
         ]
         lengths = [size or extent(x, axis) or 0 for size, x in zip(sizes, node.inputs, strict=True)]
         if not all(lengths):

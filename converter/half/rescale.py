@@ -1,5 +1,7 @@
 """Putting the chosen powers of two into a graph. Float32 results stay the same, bit for bit."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -68,7 +70,7 @@ def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) ->
 
 
 def _multiply(
-    graph: ir.Graph, value: ir.Value, factor: Array, uses: list[tuple[ir.Node, int]], role: str
+    graph: ir.Graph, value: ir.Value, factor: Array, uses: Sequence[tuple[ir.Node, int]], role: str
 ) -> ir.Value:
     """A Mul of the value for the given uses. Its result starts out under the value's name."""
     name = f"{value.name}.{role}"

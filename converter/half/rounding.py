@@ -123,7 +123,7 @@ def _search(
         # Aim a little lower: the samples that we do not look at here must pass too.
         aim, budget = 0.9 * goal, max(_FEW, round(share * len(nodes)))
         if error(ranked[:budget]) <= aim:
-            kept = _fewest(ranked[:budget], lambda some, aim=aim: error(some) <= aim)
+            kept = _fewest(ranked[:budget], error, aim)
             return [node for node in nodes if node in kept], goal
     return [], math.inf
 
@@ -144,14 +144,16 @@ def _rank(nodes: Sequence[ir.Node], error: Callable[[Iterable[ir.Node]], float])
     return [nodes[index] for stretch in stretches for index in stretch]
 
 
-def _fewest(ranked: list[ir.Node], enough: Callable[[list[ir.Node]], bool]) -> list[ir.Node]:
-    """The shortest start of the list that is enough, less any node that it can do without."""
+def _fewest(
+    ranked: list[ir.Node], error: Callable[[list[ir.Node]], float], aim: float
+) -> list[ir.Node]:
+    """The shortest start of the list that meets the aim, less any node that it can do without."""
     low, high = 0, len(ranked)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if enough(ranked[:middle]) else (middle, high)
+        low, high = (low, middle) if error(ranked[:middle]) <= aim else (middle, high)
     kept = ranked[:high]
     for node in reversed(kept[:-1] if high <= _PRUNED else []):
-        if enough(fewer := [other for other in kept if other is not node]):
+        if error(fewer := [other for other in kept if other is not node]) <= aim:
             kept = fewer
     return kept

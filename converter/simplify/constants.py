@@ -122,9 +122,9 @@ def _added_bytes(node: ir.Node) -> float:
     x = operand(node, 0)
     if node.op_type == "Cast" and x and x.dtype and x.dtype.is_floating_point():
         return 0  # Weights stored in a narrower type must still be there to fold into.
-    for value in node.inputs:
-        if added > 0 and value is not None and value.const_value is not None:
-            added -= value.const_value.nbytes / len(value._uses)
+    for read in node.inputs:
+        if added > 0 and read is not None and read.const_value is not None:
+            added -= read.const_value.nbytes / len(read._uses)
     return added
 
 

@@ -18,12 +18,16 @@ def check_forms(graph: ir.Graph, opset: int) -> None:
 
 
 @cache
-def _form(op_type: str, opset: int) -> tuple[int, int, dict[str, int], set[str]] | None:
+def _form(
+    op_type: str, opset: int
+) -> tuple[int, int, dict[str, ir.AttributeType], set[str]] | None:
     """The fewest and most inputs, the type of each attribute, and the required attributes."""
     if not onnx.defs.has(op_type, opset):
         return None
     schema = onnx.defs.get_schema(op_type, opset)
-    types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    types = {
+        name: ir.AttributeType(attribute.type) for name, attribute in schema.attributes.items()
+    }
     required = {name for name, attribute in schema.attributes.items() if attribute.required}
     return schema.min_input, schema.max_input, types, required
 

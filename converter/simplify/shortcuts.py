@@ -5,7 +5,16 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.edits import alias, insert, is_read, op, operand, set_inputs, supersede
+from normfold.converter.edits import (
+    alias,
+    insert,
+    is_read,
+    maker,
+    op,
+    operand,
+    set_inputs,
+    supersede,
+)
 from normfold.runtime.graphs import add_constant, constant, label
 
 
@@ -56,7 +65,7 @@ def _transpose(node: ir.Node) -> None:
 
 def _conv(node: ir.Node) -> None:
     """A Pad with zeros is the Conv's own padding. Keras and Paddle write it apart."""
-    pad = node.inputs[0] and node.inputs[0].producer()
+    pad = maker(node.inputs[0])
     if (
         pad is None
         or op(pad) != "Pad"
@@ -124,7 +133,7 @@ def _split_to_sequence(node: ir.Node) -> None:
 
 def _items(node: ir.Node) -> list[ir.Value] | None:
     """The tensors of the sequence that a node reads, if they are known."""
-    source = node.inputs[0] and node.inputs[0].producer()
+    source = maker(node.inputs[0])
     if source is None or op(source) not in ("SequenceConstruct", "SequenceEmpty"):
         return None
     return [value for value in source.inputs if value is not None]

@@ -33,7 +33,7 @@ class Sweep:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 value.type = ir.TensorType(value.const_value.dtype)
-                value.shape = ir.Shape(value.const_value.shape)
+                value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in list(graph):
             if node.graph is not None:
                 self._visit(node, self.opset)

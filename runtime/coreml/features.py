@@ -115,7 +115,7 @@ def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
             [[1, *shape[skip:]] for shape in limits.choices],
             [[1, 1], *limits.ranges[skip:]] if limits.ranges else [],
         )
-    options = limits.choices or (limits.ranges and list(zip(*limits.ranges, strict=True)))
+    options = limits.choices or [list(ends) for ends in zip(*limits.ranges, strict=True)]
     if any(len(option) != len(limits.default) for option in options):
         raise Unsupported("with shapes of several ranks")
     check_shape("Its shape", limits.default, MAX_INPUT_ELEMENTS)

@@ -1,7 +1,6 @@
 """Batch normalisation with a fused neuron: forward and derivative, on any device."""
 
 import os
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -49,7 +48,7 @@ class BatchNorm:
         axis: int = 1,
         device: str = "cpu",
     ) -> None:
-        if not isinstance(axis, Integral):
+        if not isinstance(axis, int | np.integer):
             raise NormfoldError(f"axis must be a whole number, got {axis!r}.")
         self._source = weights
         if not isinstance(weights, BatchNormWeights):
@@ -242,13 +241,14 @@ class BatchNorm:
     def load(cls, path: str | os.PathLike[str], device: str = "cpu") -> Self:
         """Read a saved layer. Saved weights give a layer with no neuron and channels on axis 1."""
 
-        def build(arrays: dict[str, Array], settings: dict[str, Any]) -> Self:
+        def build(arrays: dict[str, Array], settings: dict[str, Any]) -> Any:
             layer = settings.get("layer", {"neuron": {}, "axis": 1})
             weights = BatchNormWeights.from_contents(arrays, settings)
             return cls(weights, Neuron(**layer["neuron"]), layer["axis"], device)
 
         kernels_for(device)  # A missing device is not the file's fault.
-        return read_checkpoint(path, build)
+        loaded: Self = read_checkpoint(path, build)
+        return loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
         holds = self._held_gamma_beta is not None or self._held_moments is not None

@@ -9,13 +9,12 @@ An optimiser holds settings only, so one can serve many weights, and a change to
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
+from normfold.runtime.interface import REAL, Array
 
 _FRACTIONS = ("momentum", "beta1", "beta2")
 
@@ -29,7 +28,7 @@ class _Settings:
         if name not in self.__dataclass_fields__:
             raise AttributeError(f"{kind} has no setting {name!r}.")
         limit = 1 if name in _FRACTIONS else math.inf
-        if not isinstance(value, Real) or not 0 <= float(value) < limit:
+        if not isinstance(value, REAL) or not 0 <= float(value) < limit:
             allowed = "at least 0 and below 1" if limit == 1 else "finite and at least 0"
             raise NormfoldError(f"{kind}'s {name} must be {allowed}, got {value!r}.")
         super().__setattr__(name, float(value))

@@ -5,14 +5,13 @@ import math
 import os
 import threading
 from dataclasses import asdict
-from numbers import Integral, Real
 from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
+from normfold.runtime.interface import REAL, Array
 from normfold.runtime.kernels.protocol import Averaging, Kernels, Parameters, Sums
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint
 from normfold.runtime.layer.conventions import CONVENTIONS
@@ -85,7 +84,7 @@ class BatchNormWeights:
         optimizer: Optimizer | None = None,
         label: str = "",
     ) -> None:
-        if not isinstance(channels, Integral) or channels < 1:
+        if not isinstance(channels, int | np.integer) or channels < 1:
             raise NormfoldError(f"channels must be a whole number of at least 1, got {channels!r}.")
         if convention not in CONVENTIONS:
             raise NormfoldError(
@@ -139,7 +138,7 @@ class BatchNormWeights:
 
     @epsilon.setter
     def epsilon(self, value: float) -> None:
-        if not isinstance(value, Real) or not 0 <= value < math.inf:
+        if not isinstance(value, REAL) or not 0 <= value < math.inf:
             raise NormfoldError(f"epsilon must be finite and at least 0, got {value!r}.")
         self._epsilon = float(value)
 
@@ -149,7 +148,7 @@ class BatchNormWeights:
 
     @momentum.setter
     def momentum(self, value: float | None) -> None:
-        if value is not None and not (isinstance(value, Real) and 0 <= value <= 1):
+        if value is not None and not (isinstance(value, REAL) and 0 <= value <= 1):
             raise NormfoldError(f"momentum must be between 0 and 1, or None, got {value!r}.")
         self._momentum = None if value is None else float(value)
 

@@ -127,7 +127,8 @@ class Loss:
             slope = np.exp(-np.logaddexp(0, -y)) - target
             hits = (y > 0) == (target > 0.5) if hits is None else hits
         else:
-            terms, slope = np.square(y - target), 2 * (y - target)
+            gap: Array = y - target
+            terms, slope = np.square(gap), 2 * gap
         loss = self.weight * terms.reshape(count, -1).mean(1, np.float64)
         accuracy = None if hits is None else hits.reshape(count, -1).mean(1)
         return Score(loss, accuracy), slope * np.float32(self.weight / terms.size)

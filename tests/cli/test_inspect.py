@@ -6,7 +6,8 @@ from safetensors.numpy import save_file
 
 def sick_model(folder, variance):
     model = parse(
-        "(float[N,3,4] x) => (float[N,3,4] y) { h = BatchNormalization(x, g, g, g, v)  y = Relu(h) }",
+        "(float[N,3,4] x) => (float[N,3,4] y)"
+        "{ h = BatchNormalization(x, g, g, g, v)  y = Relu(h) }",
         g=[1.0, 0.0, 2.0],
         v=variance,
     )

@@ -99,7 +99,8 @@ def test_constants_are_computed_as_onnx_runtime_would(node):
 def test_random_ops_and_quantised_weights_are_not_folded():
     source = parse(
         """(float[2] x) => (float[2] y) { r = RandomNormal<shape=[2]>()  u = RandomUniformLike(k)
-           d, mask = Dropout(k, half, on)  w = DequantizeLinear(codes, half)  y = Sum(x, r, u, d, w) }""",
+           d, mask = Dropout(k, half, on)  w = DequantizeLinear(codes, half)
+           y = Sum(x, r, u, d, w) }""",
         k=[1.0, 2.0],
         half=0.5,
         on=True,
@@ -134,7 +135,8 @@ def test_weights_are_never_read():
 def test_outputs_keep_their_names_whatever_they_copy():
     source = parse(
         """(float[2] x) => (float[2] a, float[2] b, float[2] c, float[2] d) { a = Identity(x)
-           h = Relu(x)  b = Dropout(h)  c = Identity(h)  d = Constant<value_floats=[1.0, 2.0]>() }"""
+           h = Relu(x)  b = Dropout(h)  c = Identity(h)
+           d = Constant<value_floats=[1.0, 2.0]>() }"""
     )
     result = canonical(source)
     assert result.counts == {"Identity": 3, "Relu": 1}

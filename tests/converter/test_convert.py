@@ -68,7 +68,7 @@ def test_a_failed_check_is_exit_1_names_the_layer_and_writes_nothing(
 def no_repairs(monkeypatch):
     """Narrowing that cannot see the samples, so that float16's own error reaches the check."""
     right = pipeline.narrow
-    monkeypatch.setattr(pipeline, "narrow", lambda model, _, known: right(model, None, known))
+    monkeypatch.setattr(pipeline, "narrow", lambda model, _, *rest: right(model, None, *rest))
 
 
 def test_a_float16_miss_on_noise_warns_but_fails_verify_and_real_inputs(tmp_path, cli, no_repairs):

@@ -29,7 +29,7 @@ def cross_entropy(logits, labels):
     return np.mean(np.log(np.exp(logits).sum(1)) - picked)
 
 
-def slope(source, name, direction, loss, live, step=5e-4):
+def slope(source, name, direction, loss, live, step=2e-4):
     """The central difference of a loss of the model along a direction of one weight."""
     losses = []
     for sign in (1, -1):
@@ -87,7 +87,8 @@ def test_gradients_do_not_depend_on_a_fixed_batch_or_the_cores(tmp_path, monkeyp
 BODIES = {
     "sequence first": "t = Transpose<perm=[2,0,1]>(h) u = Softmax<axis=0>(t) "
     "o = Transpose<perm=[1,2,0]>(u)",
-    "softmax on the first axis": "t = Squeeze(h, zero) u = Softmax<axis=0>(t) o = Unsqueeze(u, zero)",
+    "softmax on the first axis": "t = Squeeze(h, zero) u = Softmax<axis=0>(t) "
+    "o = Unsqueeze(u, zero)",
     "mean of all": "t = ReduceMean(h) o = Mul(h, t)",
     "mean on the first axis": "t = Squeeze(h) u = ReduceMean(t, zero) o = Mul(h, u)",
     "lower rank": "t = ReduceMax<keepdims=0>(h, one) o = Mul(h, t)",
@@ -147,7 +148,7 @@ def test_training_learns_and_changes_only_what_it_should(tmp_path, params):
     scores = [np.mean(run(path, test).argmax(1) == test["label"]) for path in (source, out)]
     assert scores[0] < 0.6 and scores[1] > 0.9
     assert (report.samples, report.validation_samples, report.steps) == (200, 50, 56)
-    assert report.epochs[-1].loss < report.epochs[0].loss / 3
+    assert report.epochs[-1].validation_loss < report.epochs[0].validation_loss / 3
     assert report.epochs[-1].validation_accuracy == pytest.approx(scores[1], abs=0.1)
     frozen = np.array_equal(weights_of(source)["w2"], weights_of(out)["w2"])
     assert frozen == (params == "norms")
@@ -270,7 +271,7 @@ def test_several_outputs_need_a_target(tmp_path):
     text = "g (float[N,3] x) => (float[N,3] y, float[N,3] z) { y = Norm(x, n1) z = Norm(x, n2) }"
     source = save(tmp_path / "in.onnx", text, n1=3, n2=3)
     samples = {"x": np.eye(3, dtype=np.float32), "label": np.arange(3)}
-    with pytest.raises(NormfoldError, match="--target: one of 'y', 'z'"):
+    with pytest.raises(NormfoldError, match="--target, such as 'y', 'z'"):
         gradients(source, samples)
     found = gradients(source, samples, target="z")
     assert found["n2_gamma"].all() and not found["n1_gamma"].any()

@@ -43,7 +43,7 @@ def test_the_first_opsets_keep_their_meaning(cli, tmp_path, opset):
     consumed = ", consumed_inputs = [0, 0, 0, 1, 1]" if opset < 6 else ""
     model = parse(
         f"""b = BatchNormalization<is_test = 1{consumed}>(x, g, g, g, g)
-            m = Mul<broadcast = 1, axis = 1>(b, g)
+            m = Mul<broadcast = 1>(b, g)
             y = Add(m, x)""",
         "(float[1,2,2,2] x, float[2] g = {2, 5}) => (float[1,2,2,2] y)",
         opset,
@@ -56,7 +56,7 @@ def test_the_first_opsets_keep_their_meaning(cli, tmp_path, opset):
     x = np.random.default_rng(0).standard_normal((1, 2, 2, 2), np.float32)
     g = np.reshape([2, 5], (2, 1, 1))
     (y,) = onnxruntime.InferenceSession(tmp_path / "new.onnx").run(None, {"x": x})
-    np.testing.assert_allclose(y, ((x - g) / np.sqrt(g + 1e-5) * g + g) * g + x, atol=1e-5)
+    np.testing.assert_allclose(y, ((x - g) / np.sqrt(g + 1e-5) * g + g) * [2, 5] + x, atol=1e-5)
 
 
 def test_exporters_habits_are_undone(tmp_path):
@@ -131,6 +131,7 @@ def test_no_prefix_of_a_model_is_taken_for_one(tmp_path):
         (parse("y = Add(x, h)  h = Abs(y)"), "cycle"),
         (parse("y = Relu(x)", "(float[2] x) => ()"), "no outputs"),
         (parse("y = PRelu(x, x)", opset=6), "opset 6.*PRelu"),
+        (parse("y = Mul<broadcast = 1, axis = 0>(x, x)", opset=6), "opset 6.*Mul"),
         (parse("y = Add(x, x)", "(float[n] x) => (float[n] y)", 6), "opset 6.*export it again"),
         (parse("y = Relu(x)", opset=999), "upgrade"),
         (parse("y = Relu(x)", "(float[99999,99999] x) => (float[] y)"), "'x'.* beyond the limit"),

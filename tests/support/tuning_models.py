@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 
 def save(path, text, opset=20, dtype=np.float32, **weights):
-    """A weight is an array or a shape. `Norm(x, n)` is a norm with n.gamma and so on; n is a size."""
+    """A weight is an array or a shape. `Norm(x, n)` is a norm of size n, with n.gamma etc."""
     rng = np.random.default_rng(0)
     arrays = {}
     for name, given in weights.items():

@@ -93,8 +93,8 @@ def split(node: ir.Node, x: Var, lengths: Var = None) -> list[Var]:
         return list(mb.split(x=x, split_sizes=lengths, axis=axis))
     if (total := (sizes.declared(node.inputs[0]) or known(x))[axis] or known(x)[axis]) is None:
         length = mb.floor_div(x=mb.add(x=sizes.size(x, axis), y=count - 1), y=count)
-        ends = [None, *(sizes.product([length, index]) for index in range(1, count)), None]
-        return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(ends)]
+        cuts = [None, *(sizes.product([length, index]) for index in range(1, count)), None]
+        return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(cuts)]
     most = -(-total // count)  # Only the last part may be shorter.
     chunks = [max(0, min(most, total - index * most)) for index in range(count)]
     return list(mb.split(x=x, split_sizes=chunks, axis=axis))

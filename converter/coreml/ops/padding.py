@@ -87,15 +87,24 @@ def _copied(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
 def _by_computed_amounts(x: Var, axis: int, pair: tuple[Size, Size], mode: str, filler: Any) -> Var:
     """A gather, since MIL's pad takes computed amounts but then fails on a Mac above rank 1."""
     before, after, length = (sizes.vector([size]) for size in (*pair, sizes.size(x, axis)))
-    at, last = sizes.span(mb.mul(x=before, y=-1), mb.add(x=length, y=after)), mb.sub(x=length, y=1)
+    # A negative amount crops first. Positions count from the start of what is left.
+    cropped = mb.minimum(x=before, y=0)
+    end = mb.add(x=length, y=cropped)
+    at = sizes.span(mb.sub(x=cropped, y=before), mb.add(x=end, y=after))
+    left = mb.add(x=end, y=mb.minimum(x=after, y=0))
+    last = mb.sub(x=left, y=1)
+
+    def take(positions: Var) -> Var:
+        return sizes.take(x, mb.sub(x=positions, y=cropped), axis)
+
     if mode == "wrap":
-        return sizes.take(x, floor_mod(at, length), axis)
+        return take(floor_mod(at, left))
     if mode == "reflect":
         period = mb.maximum(x=mb.mul(x=last, y=2), y=1)
         at = floor_mod(at, period)
-        return sizes.take(x, mb.minimum(x=at, y=mb.sub(x=period, y=at)), axis)
+        return take(mb.minimum(x=at, y=mb.sub(x=period, y=at)))
     nearest = mb.minimum(x=mb.maximum(x=at, y=0), y=last)
-    y = sizes.take(x, nearest, axis)
+    y = take(nearest)
     if mode == "edge":
         return y
     inside = sizes.unsqueeze(mb.equal(x=at, y=nearest), range(1, x.rank - axis))

@@ -93,7 +93,10 @@ def _first_maxima(node: ir.Node, x: Var, maxima: Var, window: Window, pads: Pads
     order: Any = "F" if node.attributes.get_int("storage_order", 0) else "C"
     places = np.arange(plane, dtype=np.int32).reshape(shape[2:], order=order)
     places = np.pad(places, pads, "edge")
-    framed, found = padded(x, pads, float(np.finfo(mil.dtype(x)).min)), mil.const(np.int32(0))
+    framed, found = (
+        padded(x, pads, float(np.finfo(mil.dtype(x)).min)),
+        mil.const(np.array(0, np.int32)),
+    )
     taps = itertools.product(*map(window.taps, range(len(pads))))
     for cuts in reversed(list(taps)):
         hit = mb.equal(x=sliced(framed, dict(enumerate(cuts, 2))), y=maxima)

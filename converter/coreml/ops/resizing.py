@@ -196,8 +196,8 @@ def _acts_as(node: ir.Node, axis: Axis, **attributes: str) -> bool:
     if ours[0].shape != theirs[0].shape or ours[2].any():
         return False
     # Rounding can move a tap by a whole place, so compare the positions that taps stand for.
-    positions = [(indices * weights).sum(axis=0) for indices, weights, _ in (ours, theirs)]
-    return bool(np.allclose(*positions, rtol=5e-7, atol=1e-6))
+    here, there = ((indices * weights).sum(axis=0) for indices, weights, _ in (ours, theirs))
+    return bool(np.allclose(here, there, rtol=5e-7, atol=1e-6))
 
 
 def _native(node: ir.Node, x: Var, pair: list[Axis]) -> Var | None:

@@ -26,7 +26,7 @@ _GRIDS = {
 # The two nearest-neighbour rules: floor(i * in / out), and floor((i + 0.5) * in / out). Apple's
 # definitions state neither; its PyTorch and TensorFlow converters rely on them.
 _NEAREST_FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-_NEAREST_CENTRE = {
+_NEAREST_CENTRE: dict[str, Any] = {
     "coordinate_transformation_mode": "half_pixel",
     "nearest_mode": "round_prefer_ceil",
 }
@@ -104,7 +104,10 @@ def _linear(b: Builder, x: Tensor, target: Tensor, sampling_mode: str) -> Tensor
             margin = 0.5 / np.maximum(target, 1)
             region = np.concatenate([margin, 1 - margin]).astype(np.float32)
         elif (target == 1).any():  # A lone sample sits at the centre, as it does in a crop.
-            grid, region = "tf_crop_and_resize", np.repeat(np.float32([0, 1]), target.size)
+            grid, region = (
+                "tf_crop_and_resize",
+                np.repeat(np.array([0, 1], np.float32), target.size),
+            )
     return _to_size(b, x, target, region, mode="linear", coordinate_transformation_mode=grid)
 
 
@@ -113,8 +116,8 @@ def _by_factors(b: Builder, x: Tensor, factors: Sequence[float], **rule: Any) ->
     if min(factors) <= 0:
         raise ValueError("its scale factors must be positive")
     if all(float(factor).is_integer() for factor in factors):
-        return b.op("Resize", x, None, np.float32([1] * (rank(x) - 2) + list(factors)), **rule)
-    own, scales = b.cast(b.shape(x, -2), np.float32), np.float32(factors)
+        return b.op("Resize", x, None, np.array([1] * (rank(x) - 2) + [*factors], "f4"), **rule)
+    own, scales = b.cast(b.shape(x, -2), np.float32), np.array(factors, np.float32)
     scaled = own * scales if isinstance(own, np.ndarray) else b.op("Mul", own, scales)
     return _to_size(b, x, scaled, **rule)
 

@@ -187,7 +187,8 @@ def fill_like(net: Net, p: Any, like: Tensor) -> Tensor:
 def number_range(net: Net, p: Any, *given: Tensor) -> Tensor:
     """The inputs, if any, give the end, the start and the step."""
     stored = [getattr(p, name, 0) for name in ("endValue", "startValue", "stepSizeValue")]
-    end, start, step = *given, *map(_number, stored[len(given) :])
+    numbers: list[Any] = [*given, *map(_number, stored[len(given) :])]
+    end, start, step = numbers
     return layout.range_1d(net.b, start, end, step)
 
 

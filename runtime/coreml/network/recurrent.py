@@ -70,7 +70,7 @@ def _lstm_cell(p: Any, stored: Any) -> Cell:
         raise Unsupported(f"with a cell clipped below {_CLIP:.0f}")
     forward, recurrent, bias, peepholes = _cell(p, stored, _LSTM_GATES, options.hasBiasVectors)
     if options.forgetBias:
-        bias = np.repeat(np.float32([0, 1, 0, 0]), hidden) + (0 if bias is None else bias)
+        bias = np.repeat(np.array([0, 1, 0, 0], np.float32), hidden) + (0 if bias is None else bias)
     if options.hasPeepholeVectors:
         peepholes = _joined(stored, _LSTM_GATES[:3], "PeepholeVector", [hidden])
     return forward, recurrent, bias, peepholes

@@ -45,7 +45,7 @@ def _bias(p: Any, count: int) -> Array | None:
 def convolution(net: Net, p: Any, x: Tensor, computed: Tensor | None = None) -> Tensor:
     """A second input gives the weights."""
     groups, kernel = p.nGroups or 1, list(p.kernelSize) or [3, 3]
-    options = _padding(p) | {
+    options: dict[str, Any] = _padding(p) | {
         "bias": _bias(p, p.outputChannels),
         "strides": list(p.stride),
         "dilations": list(p.dilationFactor),
@@ -64,7 +64,7 @@ def convolution(net: Net, p: Any, x: Tensor, computed: Tensor | None = None) -> 
 
 def convolution_3d(net: Net, p: Any, x: Tensor) -> Tensor:
     groups, kernel = p.nGroups or 1, _triple(p, "kernel")
-    options = _padding_3d(p) | {
+    options: dict[str, Any] = _padding_3d(p) | {
         "bias": _bias(p, p.outputChannels),
         "strides": _triple(p, "stride"),
         "dilations": _triple(p, "dilation"),
@@ -82,7 +82,7 @@ def pooling(net: Net, p: Any, x: Tensor) -> Tensor:
     if p.globalPooling:
         op_type = {"MAX": "GlobalMaxPool", "AVERAGE": "GlobalAveragePool", "L2": "GlobalLpPool"}
         return net.on_images(x, lambda x: net.b.op(op_type[kind], x))
-    options = _padding(p) | {
+    options: dict[str, Any] = _padding(p) | {
         "kernel_sizes": list(p.kernelSize) or [3, 3],
         "strides": list(p.stride),
     }

@@ -108,7 +108,7 @@ def _preprocessed(b: Builder, network: Any, feature: Any, x: Tensor) -> tuple[Te
     for step in steps:
         if step.HasField("scaler"):
             scale = step.scaler.channelScale
-            bias = np.float32([getattr(step.scaler, f"{name}Bias") for name in _BIASES[layout]])
+            bias = np.array([getattr(step.scaler, f"{name}Bias") for name in _BIASES[layout]], "f4")
         elif step.HasField("meanImage"):
             mean = np.array(step.meanImage.meanImage, np.float32).reshape(fixed(sizes(x)[1:]))
             if (mean == mean[:, :1, :1]).all():

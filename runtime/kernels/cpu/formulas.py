@@ -65,7 +65,7 @@ class Traced:
     __mul__, __rmul__ = _operator("fmul"), _operator("fmul", swapped=True)
     __truediv__, __rtruediv__ = _operator("fdiv"), _operator("fdiv", swapped=True)
     __lt__, __gt__ = _comparison("<"), _comparison(">")
-    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __eq__ = _comparison("==")
 
     def __neg__(self) -> "Traced":
         return Traced(self.builder, self.builder.fneg(self.value))

@@ -80,10 +80,10 @@ def plan_tiles(layout: Layout, itemsize: int, widest: int, window: int, reducing
             blocks = divide_up(here, group) * divide_up(needed, rounds)
             stride = channels * inner // width if rows > 1 else 0
             walk = (here, first, length, rows, stride, group, rounds, chunks)
-            launches.append((start, extent, blocks, walk))
+            launches.append(((start, extent, blocks), walk))
         chunks += divide_up(needed, rounds)
 
-    pieces = tuple(Piece(*launch, _WALK.pack(*walk, chunks)) for *launch, walk in launches)
+    pieces = tuple(Piece(*launch, _WALK.pack(*walk, chunks)) for launch, walk in launches)
     merged = THREADS >> (min(chunks, THREADS) - 1).bit_length()  # A thread for each chunk.
     merging = _WALK.pack(channels, 0, 0, 0, 0, merged, 0, 0, chunks)
     return Plan(width, group > 1, chunks, pieces, Piece(0, 0, divide_up(channels, merged), merging))

@@ -43,7 +43,8 @@ class Window:
     def taps(self, axis: int) -> Array:
         """The wide position of each [narrow position, tap], counted from the padding's start."""
         starts = np.arange(self.narrow[axis]) * self.strides[axis]
-        return np.add.outer(starts, np.arange(self.kernel[axis]) * self.dilations[axis])
+        taps: Array = np.add.outer(starts, np.arange(self.kernel[axis]) * self.dilations[axis])
+        return taps
 
 
 def _window(node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[int]) -> Window:

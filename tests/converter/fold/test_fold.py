@@ -103,7 +103,8 @@ FOLDS = {
     ),
     "tokens_of_dynamic_shape": (
         graph(
-            "c = MatMul(x, matrix); f = Flatten<axis=2>(c); h = BN(f); n = Shape(c); y = Reshape(h, n)",
+            "c = MatMul(x, matrix); f = Flatten<axis=2>(c); h = BN(f);"
+            "n = Shape(c); y = Reshape(h, n)",
             "float[N,T,4]",
             "float[N,T,4]",
         ),
@@ -145,7 +146,8 @@ FOLDS = {
     ),
     "per_position_into_gemm": (
         graph(
-            "h = BatchNormalization<spatial=0>(x, pg, pb, pm, pv); f = Flatten(h); y = Gemm(f, wide, b)",
+            "h = BatchNormalization<spatial=0>(x, pg, pb, pm, pv);"
+            "f = Flatten(h); y = Gemm(f, wide, b)",
             "float[2,4]",
             opset=7,
             **{name: RNG.uniform(0.5, 2, (4, 4, 4)) for name in ("pg", "pb", "pm", "pv")},
@@ -173,7 +175,8 @@ FOLDS = {
     ),
     "asymmetric_grouped_and_pooled_branches": (
         graph(
-            "a = Conv SAME(x, w); c = Conv<pads=[0,1,0,1]>(x, row); d = Conv<pads=[1,0,1,0]>(x, column);"
+            "a = Conv SAME(x, w); c = Conv<pads=[0,1,0,1]>(x, row);"
+            "d = Conv<pads=[1,0,1,0]>(x, column);"
             "e = Conv<group=2, pads=[1,1,1,1]>(x, pair);"
             "p = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x);"
             "y = Sum(a, c, d, e, p)"
@@ -380,7 +383,8 @@ def test_norms_fold_inside_a_function_and_a_loop():
     )
     source.functions.append(
         onnx.parser.parse_function("""<domain: "custom", opset_import: ["": 20]>
-            Block (h, w, g, b, m, v) => (y) { c = Conv(h, w) y = BatchNormalization(c, g, b, m, v) }""")
+            Block (h, w, g, b, m, v) => (y)
+            { c = Conv(h, w) y = BatchNormalization(c, g, b, m, v) }""")
     )
     assert folded(source).ops == ["Loop", "Identity", "Conv"]
 
@@ -388,7 +392,8 @@ def test_norms_fold_inside_a_function_and_a_loop():
 def test_a_norm_in_a_branch_leaves_the_outer_layer_alone():
     source = graph(
         """c = Conv(x, point); k = ReduceSum<keepdims=0>(x); flag = Greater(k, two);
-           y = If(flag) <then_branch = a () => (float[2,4,4,4] p) { p = BatchNormalization(c, g, b, m, v) },
+           y = If(flag) <then_branch = a () => (float[2,4,4,4] p)
+                         { p = BatchNormalization(c, g, b, m, v) },
                          else_branch = z () => (float[2,4,4,4] q) { q = Relu(x) }>"""
     )
     feeds = {"x": np.abs(feeds_for(source)["x"])}

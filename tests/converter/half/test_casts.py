@@ -107,11 +107,12 @@ def test_indices_that_pass_through_floats_stay_exact():
 
 def test_ops_with_no_float16_form_stay_float32_and_are_reported():
     source = parse("""
-        g (float[2,4] x) => (float[2,4] y) <float[2,4] g, int64 at = {0}> {
+        g (float[2,4] x, int64 place) => (float[2,4] y) <float[2,4] g, int64 at = {0}> {
             a = Relu(x)
             [custom] g = com.microsoft.Gelu(a)
             b = Neg(g)
-            [pack] list = SequenceConstruct(a, b)
+            [pack] first = SequenceConstruct(a)
+            [grow] list = SequenceInsert(first, b, place)
             [stack] both = ConcatFromSequence<axis = 0, new_axis = 1>(list)
             y = Gather(both, at)
         }""")
@@ -120,7 +121,7 @@ def test_ops_with_no_float16_form_stay_float32_and_are_reported():
 
     assert {"custom", "pack", "stack"} <= set(report.float32_ops)
     assert {"Relu", "Gather"} <= set(op_types(model, HALF))
-    assert half_error(source, model, {"x": noise(2, 4)}) < 1e-3
+    assert half_error(source, model, {"x": noise(2, 4), "place": np.array(1)}) < 1e-3
 
 
 def test_a_constant_shared_by_both_precisions_is_rounded_only_for_float16():

@@ -53,7 +53,7 @@ def test_the_norms_of_a_trained_network_foretell_its_ranges_after_folding(fashio
     images = np.zeros((16, 1, 28, 28), np.float32)
     images[:, :, 4:24, 8:20] = np.random.default_rng(0).uniform(0.4, 0.9, (16, 1, 20, 12))
 
-    estimated = estimate(flow, statistics).peaks
+    estimated = estimate(flow, statistics, {}).peaks
 
     measured = measured_peaks(model, flow, {"image": images})
     assert len(estimated) > len(measured) * 0.8

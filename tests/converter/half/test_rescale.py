@@ -42,12 +42,13 @@ def test_every_rescaled_tensor_is_its_source_times_the_recorded_power_of_two(see
     flow = trace(model.graph)
     peaks = measured_peaks(model, flow, {"x": noise(4, *SHAPE)})
 
-    rescale(flow, plan_regions(flow, peaks, find_needs(flow, peaks)), peaks)
+    regions = plan_regions(flow, peaks, find_needs(flow, peaks))
+    rescale(flow, regions, peaks)
 
     lineage.record(model)
     links, feeds = lineage.recorded(model), {"x": noise(1, *SHAPE, seed=1)}
     before, after = all_tensors(source, feeds), all_tensors(ir.to_proto(model), feeds)
-    assert links
+    assert bool(links) == bool(regions) == (seed != 15)  # That one needs no rescaling.
     for name, array in after.items():
         link = links.get(name, lineage.Lineage(name, np.ones(()), np.zeros(())))
         assert (np.frexp(link.scale)[0] == 0.5).all()

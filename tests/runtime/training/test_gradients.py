@@ -20,8 +20,8 @@ def floats(*numbers):
     return np.array(numbers, np.float32)
 
 
-UNARY = """Abs Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Mish Neg
-Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh ThresholdedRelu"""
+UNARY = """Abs Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Mish
+Neg Relu Round Selu Sigmoid Sign Sin Softplus Softsign Tanh ThresholdedRelu"""
 REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 IMAGE = (2, 2, 5, 6)
 PADDINGS = [
