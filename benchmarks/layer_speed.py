@@ -25,7 +25,7 @@ SHAPES = {
     "matrix": [(256, 1024), (4096, 4096), (65536, 256), (1_000_000, 16)],
 }
 PASSES = ("inference", "training forward", "backward")
-TURNS, TURN_SECONDS, FEWEST_CALLS = 3, 0.08, 3
+TURNS, TURN_SECONDS, FEWEST_CALLS = 9, 0.05, 3
 EPSILON = 1e-5
 
 

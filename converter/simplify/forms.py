@@ -4,6 +4,7 @@ onnx's checker asks more than runtimes do, and turns down real models for a stra
 """
 
 from functools import cache
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -18,16 +19,12 @@ def check_forms(graph: ir.Graph, opset: int) -> None:
 
 
 @cache
-def _form(
-    op_type: str, opset: int
-) -> tuple[int, int, dict[str, ir.AttributeType], set[str]] | None:
+def _form(op_type: str, opset: int) -> tuple[int, int, dict[str, int], set[str]] | None:
     """The fewest and most inputs, the type of each attribute, and the required attributes."""
     if not onnx.defs.has(op_type, opset):
         return None
     schema = onnx.defs.get_schema(op_type, opset)
-    types = {
-        name: ir.AttributeType(attribute.type) for name, attribute in schema.attributes.items()
-    }
+    types = {name: int(cast(int, found.type)) for name, found in schema.attributes.items()}
     required = {name for name, attribute in schema.attributes.items() if attribute.required}
     return schema.min_input, schema.max_input, types, required
 

@@ -13,7 +13,11 @@ from normfold.runtime.layer.optimizers import Optimizer
 class HostKernels:
     """Tensors are aligned C-ordered arrays, and vectors are float64 arrays."""
 
-    dtypes = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16))
+    dtypes: tuple[np.dtype[Any], ...] = (
+        np.dtype(np.float32),
+        np.dtype(np.float64),
+        np.dtype(np.float16),
+    )
 
     def view(self, given: Any) -> Array:
         if isinstance(given, np.ndarray):

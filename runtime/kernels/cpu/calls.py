@@ -1,7 +1,8 @@
-"""The CPU kernels: what the layer's calls become, as tasks for the compiled code and its threads."""
+"""The CPU kernels: the layer's calls as tasks for the compiled code and its threads."""
 
 import functools
 import time
+from typing import Any
 
 import numba
 import numpy as np
@@ -11,7 +12,7 @@ from normfold.runtime.interface import Array
 from normfold.runtime.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
 from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.cpu.lanes import NEURON_CODES
-from normfold.runtime.kernels.cpu.plan import E, Plan, plan
+from normfold.runtime.kernels.cpu.plan import Plan, plan
 from normfold.runtime.kernels.cpu.sweeps import SUM_ROWS
 from normfold.runtime.kernels.cpu.tasks import (
     ADD,
@@ -27,13 +28,11 @@ from normfold.runtime.kernels.host import HostKernels
 from normfold.runtime.kernels.protocol import Kernels, Layout, Moments, Norm, Sums
 
 _BYTES_A_THREAD = 512 << 10
-_STREAM_BYTES = E("SB", 16 << 20)
+_STREAM_BYTES = 16 << 20
 _PATIENCE = 1_000_000
-A3 = 2048
-A1, A2 = E("A1", 1024), E("A2", 1)
 
 # The type in memory, where Numba has no float16, and the type of the arithmetic.
-_TYPES = {
+_TYPES: dict[np.dtype[Any], tuple[np.dtype[Any], np.dtype[Any]]] = {
     np.dtype(np.float16): (np.dtype(np.uint16), np.dtype(np.float32)),
     np.dtype(np.float32): (np.dtype(np.float32), np.dtype(np.float32)),
     np.dtype(np.float64): (np.dtype(np.float64), np.dtype(np.float64)),
@@ -137,14 +136,6 @@ class CpuKernels(HostKernels):
             (norm.neuron.name, norm.epsilon, norm.b, norm.c) if norm else ("none", 0.0, 0, 0)
         )
         progress = np.zeros(2, np.int64)
-        stride = cut.channels * cut.inner
-        if not cut.period:
-            a1 = cut.depth * stride
-        elif cut.tile == 1 and cut.inner <= A3 and cut.rows > 1:
-            a1 = stride
-        else:
-            a1 = A1
-        a2 = [0, cut.tile * cut.inner, a1][A2]
         work = functools.partial(
             compiled(stored, working),
             *(tensor.reshape(-1).view(stored) for tensor in (x, dy, out)),
@@ -156,8 +147,6 @@ class CpuKernels(HostKernels):
             NEURON_CODES["relu" if name in _AS_RECTIFIER else name],
             epsilon,
             count or cut.outer * cut.inner,
-            a1 * (A1 > 0),
-            a2,
         )
         threads = min(self.threads, cut.tasks, x.nbytes // _BYTES_A_THREAD)
         if threads > 1:

@@ -36,13 +36,13 @@ GAMMA, BETA, SLOPE, MEAN, VARIANCE, DGAMMA, DBETA, DSLOPE, PIECES = range(9)
 
 
 class Channels(NamedTuple):
-    """The `count` channels of a tile, from column `first` of the facts, whose rows are `pitch`
+    """The `size` channels of a tile, from column `first` of the facts, whose rows are `pitch`
     apart. In the tables of terms and sums each has `spread` columns, repeated over `span`."""
 
     facts: Any
     pitch: int
     first: int
-    count: int
+    size: int
     spread: int
     span: int
     epsilon: float
@@ -61,7 +61,7 @@ def _standardiser(job: Job, channels: Channels, at: int) -> tuple[Any, Any, Any]
 def set_terms(job: Job, channels: Channels, values: int) -> None:
     """One column a channel. `values` is how many the gradients of gamma and beta are sums of."""
     facts, pitch, terms = channels.facts, channels.pitch, job.terms
-    for column in range(0, channels.count, LANES):
+    for column in range(0, channels.size, LANES):
         at = channels.first + column
         centre, residual, s = _standardiser(job, channels, at)
         scale = load(facts, GAMMA * pitch + at, LANES) * s
@@ -82,8 +82,8 @@ def set_terms(job: Job, channels: Channels, values: int) -> None:
 def set_pivots(job: Job, channels: Channels, start: int, inner: int, row: int) -> None:
     """Centre each channel on its first value, so that a large mean cannot swamp the variance."""
     batch = LANES if inner == 1 else 1
-    for column in range(0, channels.count, batch):
-        live = min(batch, channels.count - column)
+    for column in range(0, channels.size, batch):
+        live = min(batch, channels.size - column)
         pivot = load(job.x, start + column * inner, live)
         store(job.terms, CENTRE * job.pitch + column, pivot, live, False)
         at = row * channels.pitch + channels.first + column
@@ -94,9 +94,9 @@ def set_pivots(job: Job, channels: Channels, start: int, inner: int, row: int) -
 def spread_terms(job: Job, channels: Channels, rows: int) -> None:
     """From one column a channel to one a position. A period runs on by a vector, for shifting."""
     terms, spread = job.terms, channels.spread
-    filled = channels.count * spread
+    filled = channels.size * spread
     for row in range(0, rows * job.pitch, job.pitch):
-        for channel in range(channels.count - 1 if spread > 1 else -1, -1, -1):
+        for channel in range(channels.size - 1 if spread > 1 else -1, -1, -1):
             term, at = broadcast(terms[row + channel]), row + channel * spread
             for column in range(0, spread, LANES):
                 store(terms, at + column, term, min(LANES, spread - column), False)
@@ -115,11 +115,11 @@ def clear_sums(job: Job, channels: Channels) -> None:
 def gather_sums(job: Job, channels: Channels, rows: int) -> None:
     """From one column a position to one a channel."""
     sums, spread = job.sums, channels.spread
-    filled = channels.count * spread
+    filled = channels.size * spread
     for row in range(0, rows * job.pitch, job.pitch):
         for at in range(row + channels.span - 1, row + filled - 1, -1):
             sums[at - filled] += sums[at]
-        for channel in range(channels.count if spread > 1 else 0):
+        for channel in range(channels.size if spread > 1 else 0):
             total, at = broadcast(0.0), row + channel * spread
             for column in range(0, spread, LANES):
                 total = total + load(sums, at + column, min(LANES, spread - column))
@@ -130,10 +130,10 @@ def gather_sums(job: Job, channels: Channels, rows: int) -> None:
 def finish_moments(job: Job, channels: Channels, values: int, row: int) -> None:
     """Write the mean over the pivot in `row`, and the variance in the next."""
     share = broadcast(1.0 / values)
-    for column in range(0, channels.count, LANES):
+    for column in range(0, channels.size, LANES):
         at, live = (
             row * channels.pitch + channels.first + column,
-            min(LANES, channels.count - column),
+            min(LANES, channels.size - column),
         )
         gap = load(job.sums, column, LANES) * share
         variance = load(job.sums, job.pitch + column, LANES) * share - gap * gap
@@ -145,9 +145,9 @@ def finish_moments(job: Job, channels: Channels, values: int, row: int) -> None:
 def finish_sums(job: Job, channels: Channels, row: int) -> None:
     """Write the gradients of gamma, beta and the slope, from `row` on."""
     facts, pitch = channels.facts, channels.pitch
-    for column in range(0, channels.count, LANES):
+    for column in range(0, channels.size, LANES):
         _, residual, s = _standardiser(job, channels, channels.first + column)
-        at, live = row * pitch + channels.first + column, min(LANES, channels.count - column)
+        at, live = row * pitch + channels.first + column, min(LANES, channels.size - column)
         plain, weighted = load(job.sums, column, LANES), load(job.sums, job.pitch + column, LANES)
         store(facts, at, (weighted - residual * plain) * s, live, False)
         store(facts, at + pitch, plain, live, False)

@@ -7,19 +7,20 @@ from memory once and makes its second pass from the cache.
 
 import functools
 import math
-import os
 from typing import NamedTuple
 
 from normfold.runtime.kernels.cpu.formulas import LANES
 from normfold.runtime.kernels.protocol import Layout
 
-E = lambda k, d: int(os.environ.get(k, d))
-_CACHE_BYTES = E("CB", 4 << 20)
-_TASK_BYTES = E("TB", 1 << 20)
-_ROW_BYTES = E("RB", 4096)
-_LONG_PLANE = E("LP", 400)
-_LONGEST_PERIOD = 4096
-_DEPTH = E("D", 4)
+_CACHE_BYTES = 4 << 20
+_TASK_BYTES = 1 << 20
+_ROW_BYTES = 4096
+_LONG_PLANE = 2048
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 64, 4096
+_AHEAD = 1024
+
+DEPTH = 4
+"""The rows that are walked side by side. More would defeat the processor's own prefetcher."""
 
 
 class Plan(NamedTuple):
@@ -29,6 +30,8 @@ class Plan(NamedTuple):
     - long planes: one channel, whose terms have a `period` of one vector;
     - short rows: all channels, as one long run whose terms have the period of a few rows;
     - otherwise: some channels, with no period, each column having its own terms.
+
+    A pass that reads from memory prefetches the values that lie `ahead` of those it is at.
     """
 
     outer: int
@@ -41,7 +44,7 @@ class Plan(NamedTuple):
     run: int
     pieces: int
     tasks: int
-    depth: int
+    ahead: int
 
 
 def _ceil(a: int, b: int) -> int:
@@ -57,23 +60,16 @@ def _even_part(total: int, most: int) -> int:
 def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
     outer, channels, inner = layout
     task, row = _TASK_BYTES // itemsize, channels * inner
+    repeat = math.lcm(row, LANES)
     if inner >= _LONG_PLANE or inner >= 64 * outer:
         tile, period = 1, LANES
-    elif row * itemsize <= _ROW_BYTES and math.lcm(row, LANES) <= min(
-        _LONGEST_PERIOD, outer * row // 16
-    ):
-        tile, period = channels, math.lcm(row, LANES)
-        period *= _ceil(E("MP", 64), period)
+    elif row * itemsize <= _ROW_BYTES and repeat <= min(_LONGEST_PERIOD, outer * row // 16):
+        tile, period = channels, repeat * _ceil(_SHORTEST_PERIOD, repeat)
+    elif inner <= 64:
+        vectors = _ceil(_even_part(channels, _ROW_BYTES // itemsize // inner), LANES)
+        tile, period = min(vectors * LANES, channels), 0
     else:
-        tile, period = (
-            _ceil(_even_part(channels, _ROW_BYTES // itemsize // inner), LANES) * LANES,
-            0,
-        )
-        tile = (
-            min(tile, channels)
-            if inner <= 64
-            else _even_part(channels, _ROW_BYTES // itemsize // inner)
-        )
+        tile, period = _even_part(channels, 4 * _ROW_BYTES // itemsize // inner), 0
 
     values = outer * tile * inner
     cached = two_passes and values * itemsize <= _CACHE_BYTES and channels >= 8 * tile
@@ -84,4 +80,5 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
     pieces = _ceil(outer, rows) * _ceil(inner, run)
     group = tile * max(task // (rows * tile * run), 1)
     tasks = pieces * _ceil(channels, group)
-    return Plan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, _DEPTH)
+    ahead = max(_AHEAD, DEPTH * period) if period else DEPTH * row
+    return Plan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, ahead)

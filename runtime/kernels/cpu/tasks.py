@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -58,11 +59,9 @@ def _run_tile(
     flags: int,
     piece: int,
     values: int,
-    ahead1: int,
-    ahead2: int,
 ) -> None:
     backward = flags & BACKWARD != 0
-    ahead = ahead1
+    ahead = plan.ahead
     if flags & REDUCE:
         row = (DGAMMA if backward else MEAN) if plan.pieces == 1 else PIECES + SUM_ROWS * piece
         if backward:
@@ -76,8 +75,8 @@ def _run_tile(
         if backward:
             finish_sums(job, channels, row)
         else:
-            finish_moments(job, channels, tile.rows * tile.width // channels.count, row)
-        ahead = ahead2
+            finish_moments(job, channels, tile.rows * tile.width // channels.size, row)
+        ahead = plan.tile * plan.inner  # This tile is in the cache now, so fetch the next.
     if flags & WRITE:
         set_terms(job, channels, values)
         spread_terms(job, channels, TERM_ROWS if backward else TILT)
@@ -96,8 +95,6 @@ def _run_tasks(
     neuron: int,
     epsilon: float,
     values: int,
-    ahead1: int,
-    ahead2: int,
     patience: int,
 ) -> bool:
     """Whether all tasks are done, after looking up to `patience` times for those of others."""
@@ -125,7 +122,6 @@ def _run_tasks(
             flags & TRAINING != 0,
             flags & ADD != 0,
             flags & STREAM != 0,
-            plan.depth,
         )
         piece, group = divmod(task, plan.tasks // plan.pieces)
         top, left = piece // runs * plan.rows, piece % runs * plan.run
@@ -138,7 +134,7 @@ def _run_tasks(
             tile = Tile(start, rows // joined, stride, width * joined, plan.period)
             span = plan.period or width
             channels = Channels(pointer(facts), facts.shape[1], first, count, spread, span, epsilon)
-            _run_tile(job, plan, channels, tile, flags, piece, values, ahead1, ahead2)
+            _run_tile(job, plan, channels, tile, flags, piece, values)
         fetch_add(counters, DONE, 1)
     while patience and peek(counters, DONE) < plan.tasks:
         patience -= 1
@@ -158,21 +154,9 @@ def compiled(stored: np.dtype[Any], working: np.dtype[Any]) -> Any:
     source = types.Array(element, 1, "C", readonly=True)
     arrays = element[::1], types.float64[:, ::1], numba.from_dtype(working)[::1], types.int64[::1]
     whole, sizes = types.int64, types.UniTuple(types.int64, len(Plan._fields))
-    signature = (
-        source,
-        source,
-        *arrays,
-        sizes,
-        whole,
-        whole,
-        types.float64,
-        whole,
-        whole,
-        whole,
-        whole,
-    )
+    signature = (source, source, *arrays, sizes, whole, whole, types.float64, whole, whole)
     # The name picks the cache's file. Processes that fill one file with two types can mix them up.
-    function = type(_run_tasks)(_run_tasks.__code__, globals())
+    function = FunctionType(_run_tasks.__code__, globals())
     function.__qualname__ = f"kernel_{stored}_{_fingerprint()}"
     kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with contextlib.suppress(RuntimeError):  # No folder can be written, not even the user's cache.
