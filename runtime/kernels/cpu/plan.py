@@ -17,7 +17,8 @@ _TASK_BYTES = 1 << 20
 _ROW_BYTES = 4096
 _LONG_PLANE = 2048
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 64, 4096
-_AHEAD = 1024
+_AHEAD = 2048
+_FEWEST_GROUPS = 32
 
 DEPTH = 4
 """The rows that are walked side by side. More would defeat the processor's own prefetcher."""
@@ -78,7 +79,9 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
         most = task if period else max(task, 128 * tile * inner)
         rows, run = _even_part(outer, most // (tile * inner)), _even_part(inner, task)
     pieces = _ceil(outer, rows) * _ceil(inner, run)
-    group = tile * max(task // (rows * tile * run), 1)
+    # A tile's second pass fetches the next tile, which helps only if the same thread takes that.
+    neighbours = min(channels // (tile * _FEWEST_GROUPS), 8) if pieces == 1 else 1
+    group = tile * max(task // (rows * tile * run), neighbours, 1)
     tasks = pieces * _ceil(channels, group)
     ahead = max(_AHEAD, DEPTH * period) if period else DEPTH * row
     return Plan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, ahead)
