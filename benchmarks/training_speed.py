@@ -2,12 +2,11 @@
 
     python benchmarks/training_speed.py ZOO/resnet18.onnx
 
-Needs Linux, torch and timm; fixtures/make_zoo.py writes the model.
-Each job is a process of its own. A
-time is the median of its batches after the first. PyTorch is timed with malloc set never to return
-memory, which is its best, and its memory is measured without. Memory is the peak resident size of
-the whole job, which for normfold includes writing and checking the result, less that of a process
-that has only imported the library.
+Needs Linux, torch and timm; fixtures/make_zoo.py writes the model. Each job is a process of its
+own, whose time is the median of its batches after the first. The two sides take turns, and the best
+of three counts. PyTorch is timed with malloc set never to return memory, which is its best, and its
+memory is measured without. Memory is the peak resident size of the whole job, which for normfold
+includes writing and checking the result, less that of a process that has only imported the library.
 """
 
 import argparse
@@ -22,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-BATCH, BATCHES = 16, 5
+BATCH, BATCHES, TURNS = 16, 5, 3
 JOBS = {"adapt": "`adapt`", "norms": "`--params norms` step", "all": "`--params all` step"}
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -108,8 +107,15 @@ def main():
         )
         print("|---|--:|--:|--:|--:|--:|--:|")
         for job, title in JOBS.items():
-            ours = measure("normfold", job, args.model, samples)
-            seconds = measure("pytorch", job, args.model, samples, KEEP_MEMORY)["seconds"]
+            turns = [
+                (
+                    measure("normfold", job, args.model, samples),
+                    measure("pytorch", job, args.model, samples, KEEP_MEMORY),
+                )
+                for _ in range(TURNS)
+            ]
+            ours = min((turn[0] for turn in turns), key=lambda result: result["seconds"])
+            seconds = min(turn[1]["seconds"] for turn in turns)
             mib = measure("pytorch", job, args.model, samples)["mib"]
             print(
                 f"| {title} | {ours['seconds']:.2f} s | {seconds:.2f} s "

@@ -82,12 +82,14 @@ def open_session(
         providers = providers or ["CPUExecutionProvider"]
     with loadable(model) as source:
         try:
-            return ort.InferenceSession(source, options, providers, enable_fallback=0)
+            session = ort.InferenceSession(source, options, providers, enable_fallback=0)
         except Exception as error:  # Its exceptions have no base class of their own.
             lacking = re.search("NOT_IMPLEMENTED|Unsupported model IR|official support", str(error))
             subject = model if isinstance(model, Path) else "the model"
             message = f"ONNX Runtime cannot load {subject}: {reason(error)}."
             raise (NoKernelError if lacking else NormfoldError)(message) from error
+    session._model_bytes = None  # A copy of all weights, kept only for changing the providers.
+    return session
 
 
 def session_runner(session: ort.InferenceSession) -> Runner:
