@@ -54,22 +54,29 @@ def error(gradients, exact):
     return np.sqrt(misses / sum(np.sum(array**2) for array in exact.values()))
 
 
+def errors(zoo, name, seed):
+    """Ours and PyTorch's in float32, with live statistics and with frozen ones."""
+    x, labels = make_zoo.images(name, BATCH, seed=seed), torch.arange(BATCH) * 200
+    results = with_normfold(zoo / f"{name}.onnx", x.numpy(), labels.numpy())
+    for ours, training in zip(results, (True, False), strict=True):
+        exact = with_pytorch(name, x, labels, training, torch.float64)
+        theirs = with_pytorch(name, x, labels, training, torch.float32)
+        yield error(ours, exact), error(theirs, exact)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("zoo", type=Path)
     parser.add_argument("names", nargs="*", default=["resnet18", "mobilenetv3_small_100"])
+    parser.add_argument("--batches", type=int, default=9)
     args = parser.parse_args()
-    print("| Model | Statistics | normfold | PyTorch in float32 | Between the two |")
-    print("|---|---|--:|--:|--:|")
+    print("Median, worst, and batches within 1e-3.\n")
+    print("| Model | Statistics | normfold | PyTorch in float32 |\n|---|---|---|---|")
     for name in args.names:
-        x, labels = make_zoo.images(name, BATCH, seed=3), torch.arange(BATCH) * 200
-        results = with_normfold(args.zoo / f"{name}.onnx", x.numpy(), labels.numpy())
-        for ours, training in zip(results, (True, False), strict=True):
-            exact = with_pytorch(name, x, labels, training, torch.float64)
-            theirs = with_pytorch(name, x, labels, training, torch.float32)
-            errors = (error(ours, exact), error(theirs, exact), error(ours, theirs))
-            cells = " | ".join(f"{value:.1e}" for value in errors)
-            print(f"| {name} | {'live' if training else 'frozen'} | {cells} |", flush=True)
+        found = np.array([list(errors(args.zoo, name, seed)) for seed in range(args.batches)])
+        for statistics, sides in zip(("live", "frozen"), found.transpose(1, 2, 0), strict=True):
+            cells = (f"{np.median(e):.1e}, {e.max():.1e}, {np.sum(e < 1e-3)}" for e in sides)
+            print(f"| {name} | {statistics} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
