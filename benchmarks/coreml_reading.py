@@ -66,8 +66,12 @@ def zoo_rows(folder, names):
     for name, target in zip(names or make_zoo.NAMES, itertools.cycle(TARGETS)):
         model, x, y = traced(name)
         for path, form in ((folder / "m.mlpackage", target), (folder / "m.mlmodel", "mlmodel")):
-            convert(model, path, ct.TensorType("x", x.shape), target)
-            yield f"{name}, {form}", error(path, x, y), FLOAT32
+            try:
+                convert(model, path, ct.TensorType("x", x.shape), target)
+            except TypeError:  # coremltools 9.0 with NumPy 2.4, on a traced size.
+                yield f"{name}, {form}", None, FLOAT32
+            else:
+                yield f"{name}, {form}", error(path, x, y), FLOAT32
 
 
 def option_rows(folder):

@@ -57,6 +57,10 @@ class Check:
             )
             return
         written.parity = parity = comparison.layers(parity)
+        if comparison.half and parity.generated_inputs:
+            self.report.warnings.append(
+                "Float16's ranges were estimated. With --inputs they are measured, and repaired."
+            )
         raise ParityError(f"{written.path} was not written: {_failure(parity)}.", self.report)
 
     def _comparison(self, draft: Path) -> Comparison:

@@ -36,6 +36,13 @@ def add_constant(
     return value
 
 
+def pads_of_all_axes(rank: int, axes: ArrayLike, pads: ArrayLike) -> Array:
+    """For a Pad with no `axes` input, which ONNX Runtime forgets when it moves a Transpose."""
+    whole = np.zeros((2, rank), np.int64)
+    whole[:, np.asarray(axes, np.int64)] = np.reshape(pads, (2, -1))
+    return whole.ravel()
+
+
 def label(node: ir.Node) -> str:
     """What messages call a node: its name or, where it has none, its first output's."""
     return node.name or node.outputs[0].name or node.op_type

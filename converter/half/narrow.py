@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.edits import make_names_unique, subgraphs
@@ -17,7 +18,8 @@ from normfold.converter.half.fallback import (
     range_faults,
     subgraph_faults,
 )
-from normfold.converter.half.flow import trace
+from normfold.converter.half.flow import Flow, trace
+from normfold.converter.half.limits import Peaks
 from normfold.converter.half.masks import soften_masks
 from normfold.converter.half.measure import sample_runs
 from normfold.converter.half.needs import find_needs
@@ -105,7 +107,7 @@ def _repair_ranges(
         peaks = measured_peaks(model, flow, samples)
     if masks := soften_masks(graph, peaks):
         report.repairs += masks
-        flow = trace(graph, untouchable)
+        flow = _trace_again(flow, untouchable, peaks)
     touchy = blurred(flow, peaks, statistics)
     faults = blur_faults(flow, touchy) | subgraph_faults(graph, statistics)
 
@@ -118,7 +120,7 @@ def _repair_ranges(
             detail = f"{fault}: rewrote the norm with statistics that float16 holds"
             report.repairs.append(Repair(label(node), "norm", detail, "none"))
     if regions:
-        flow = trace(graph, untouchable)
+        flow = _trace_again(flow, untouchable, peaks)
         needs = find_needs(flow, peaks)
     return (
         range_faults(flow, peaks, needs)
@@ -126,6 +128,16 @@ def _repair_ranges(
         | blur_faults(flow, touchy)
         | logarithm_faults(flow)
     )
+
+
+def _trace_again(stale: Flow, untouchable: Collection[ir.Node], peaks: Peaks) -> Flow:
+    """A new node can change which axis counts as the channels of the tensors after it."""
+    flow = trace(stale.graph, untouchable)
+    for value, channels in flow.channels.items():
+        moved = stale.channels.get(value, channels) != channels
+        if value in peaks and (moved or peaks[value].size != channels.size):
+            peaks[value] = np.full(channels.size, peaks[value].max())
+    return flow
 
 
 def _mend_rounding(

@@ -35,7 +35,9 @@ class Comparison:
     def outputs(self) -> Parity:
         trials = make_trials(self.reference, self.candidate, self.samples, self.shapes)
         if not len(trials):
-            return self._unchecked("The reference gives no finite result on generated inputs")
+            return self._unchecked(
+                trials.failure or "The reference gives no finite result on generated inputs"
+            )
         tallies = self._tally(trials)
         usual = usual_tolerance(self.half) if self.tolerance is None else self.tolerance
         limits, notes = [usual] * len(tallies), []

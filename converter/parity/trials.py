@@ -8,7 +8,8 @@ import onnx_ir as ir
 from normfold.converter.parity.generated import Shapes, generate, narrowed
 from normfold.converter.parity.interfaces import Interfaces, in_layout_of, match_interfaces
 from normfold.runtime.batching import Batch, fixed_rows, plan
-from normfold.runtime.interface import Array, Samples, TensorSpec
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.interface import Array, Samples, Tensors, TensorSpec
 from normfold.runtime.models import usual_shapes
 from normfold.runtime.session import Session, plan_runs
 
@@ -41,6 +42,8 @@ class Trials:
     samples: int
     firsts: Sequence[int]
     batch: Callable[[int], Batch]
+    failure: str | None = None
+    """What the reference said, if it ran on none of the generated inputs."""
 
     def __len__(self) -> int:
         return len(self.firsts)
@@ -85,12 +88,26 @@ def make_trials(
         firsts = range(0, runs.count, max(runs.size, 1))
         return Trials(interfaces, False, runs.count, firsts, runs.batch)
 
+    outcomes: list[str | None] = []
+
+    def attempt(feeds: Tensors) -> Tensors:
+        try:
+            outputs = session.run(interfaces.feeds(feeds)[0])
+        except NormfoldError as error:
+            outcomes.append(str(error).partition(": ")[2].rstrip(".") or str(error))
+            raise
+        outcomes.append(None)
+        return outputs
+
     batches: list[Batch] = []
     usual = usual_shapes(reference.model), usual_shapes(candidate.model)
     for chosen in shapes or [{}]:
         specs = [_to_generate(spec, other, chosen, usual) for spec, other in interfaces.inputs]
-        for feeds in generate(specs, lambda f: session.run(interfaces.feeds(f)[0])):
+        for feeds in generate(specs, attempt):
             batches.append(replace(plan(session.inputs, feeds, None).batch(0), feeds=feeds))
     counts = [batch.count for batch in batches]
     starts = [sum(counts[:index]) for index in range(len(counts))]
-    return Trials(interfaces, True, sum(counts), starts, batches.__getitem__)
+    failure = None
+    if outcomes and all(outcomes):
+        failure = f"The reference does not run on generated inputs ({outcomes[0]})"
+    return Trials(interfaces, True, sum(counts), starts, batches.__getitem__, failure)

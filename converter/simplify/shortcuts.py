@@ -15,7 +15,9 @@ from normfold.converter.edits import (
     set_inputs,
     supersede,
 )
-from normfold.runtime.graphs import add_constant, constant, label
+from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import add_constant, constant, label, pads_of_all_axes
+from normfold.runtime.interface import format_shape
 
 
 def _pass_through(node: ir.Node) -> None:
@@ -63,7 +65,39 @@ def _transpose(node: ir.Node) -> None:
         alias(node.outputs[0], x)
 
 
+def _pad(node: ir.Node) -> None:
+    x, pads, axes = node.inputs[0], constant(operand(node, 1)), constant(operand(node, 3))
+    if x is None or x.shape is None or pads is None or axes is None or pads.size != 2 * axes.size:
+        return
+    if all(-len(x.shape) <= axis < len(x.shape) for axis in axes.flat):
+        assert node.graph is not None
+        whole = pads_of_all_axes(len(x.shape), axes.ravel(), pads)
+        fill = filter(None, [operand(node, 2)])
+        set_inputs(node, [x, add_constant(node.graph, f"{label(node)}.pads", whole), *fill])
+
+
 def _conv(node: ir.Node) -> None:
+    _drop_misshapen_bias(node)
+    _take_padding(node)
+
+
+def _drop_misshapen_bias(node: ir.Node) -> None:
+    """PyTorch's exporter gives a Conv3d with no bias one of zeros in a shape that cannot run."""
+    weight, given = node.inputs[1], operand(node, 2)
+    if (bias := constant(given)) is None or weight is None or not weight.shape:
+        return
+    channels = weight.shape[0]
+    if not isinstance(channels, int) or bias.shape == (channels,):
+        return
+    if bias.any():
+        raise NormfoldError(
+            f"Node '{label(node)}' is not a valid Conv: it has {channels} filters, and a bias of "
+            f"shape {format_shape(bias.shape)}. Export the model again."
+        )
+    set_inputs(node, node.inputs[:2])
+
+
+def _take_padding(node: ir.Node) -> None:
     """A Pad with zeros is the Conv's own padding. Keras and Paddle write it apart."""
     pad = maker(node.inputs[0])
     if (
@@ -206,6 +240,7 @@ SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
     "Conv": _conv,
     "Dropout": _dropout,
     "If": _if,
+    "Pad": _pad,
     "Resize": _resize,
     "STFT": _stft,
     "SequenceAt": _sequence_at,

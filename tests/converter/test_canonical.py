@@ -201,3 +201,24 @@ def test_paddle_models_become_static(paddle_models, name):
     assert not {"Shape", "Constant", "Cast", "Identity"} & set(ops(model))
     assert all(value.shape.is_static() for node in model.graph for value in node.outputs)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
+
+
+def test_a_pad_names_no_axes():
+    source = parse(
+        "(float[2,3,4] x) => (float[3,3,9] y) { y = Pad(x, pads, , axes) }",
+        pads=np.array([2, 0, 3, 1]),
+        axes=np.array([-1, 0]),
+    )
+    [node] = only(source).graph
+    assert [constant(value).tolist() for value in node.inputs[1:]] == [[0, 0, 2, 1, 0, 3]]
+
+
+def test_a_misshapen_bias_is_dropped_only_if_it_is_zero():
+    text = "(float[1,2,3,3,3] x) => (float[1,4,3,3,3] y) { y = Conv(x, w, b) }"
+    w = np.ones((4, 2, 1, 1, 1), np.float32)
+
+    [node] = only(parse(text, w=w, b=np.zeros((4, 2), np.float32))).graph
+
+    assert len(node.inputs) == 2
+    with pytest.raises(NormfoldError, match=r"4 filters, and a bias of shape \[4, 2\]"):
+        only(parse(text, w=w, b=np.ones((4, 2), np.float32)))

@@ -149,3 +149,11 @@ def test_the_paddle_classifier_asks_for_a_shape_then_converts(tmp_path, cli, pad
     assert "--shape" in cli("convert", source, "-o", out).stderr
     assert cli("convert", source, "-o", out, "--shape", "1,3,48,192").exit_code == 0
     assert normfold.verify(source, out, inputs=paddle_inputs()["cls"], layers=True).passed
+
+
+def test_a_source_that_does_not_run_is_not_checked_and_says_why(tmp_path, cli):
+    text = "(float[2,3] x) => (float[5] y) <int64[1] five = {5}> { y = Reshape(x, five) }"
+
+    result = cli("convert", save_text(tmp_path / "m.onnx", text), "-o", tmp_path / "out.onnx")
+
+    assert "not checked" in result.stderr and "cannot be reshaped" in result.stderr

@@ -101,6 +101,8 @@ BODIES = {
     "o = MaxPool<kernel_shape=[2], strides=[2]>(u)",
     "resize": 't = Resize<mode="linear">(h, , , wide) o = AveragePool<kernel_shape=[7]>(t)',
     "tied weights": "t = MatMul(square, h) u = Tanh(t) o = MatMul(square, u)",
+    "slices between transposes": "t = Transpose<perm=[0,2,1]>(h) u = Slice(t, zero, four, one) "
+    "v = Transpose<perm=[0,2,1]>(u) w2 = Slice(h, four, six, two) o = Concat<axis=2>(w2, v)",
     "prelu": "t = Norm(h, n2) o = PRelu(t, slopes)",
     "silu": "t = Norm(h, n2) u = Sigmoid(t) o = Mul(t, u)",
 }
@@ -113,7 +115,7 @@ def test_samples_stay_apart_in_a_model_made_for_one(tmp_path, body):
     }}"""
     numbers = {"zero": [0], "one": [1], "four": [4], "first": np.int64(0), "zeros": [0, 0, 0]}
     numbers |= {"sizes": [1, 4, 6], "wide": [1, 4, 12], "token": (1, 1, 6), "table": (4, 6)}
-    numbers |= {"square": (4, 4), "slopes": (4, 1), "n2": 4}
+    numbers |= {"two": [2], "six": [6], "square": (4, 4), "slopes": (4, 1), "n2": 4}
     used = {name: value for name, value in numbers.items() if name in body}
     source = save(tmp_path / "in.onnx", text, n1=4, w=(24, 3), **used)
     x, labels = np.random.default_rng(0).normal(size=(8, 4, 6)).astype(np.float32), np.arange(8) % 3

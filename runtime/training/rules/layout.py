@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.graphs import pads_of_all_axes
 from normfold.runtime.training.tape import (
     Grads,
     Tape,
@@ -76,7 +77,7 @@ def slice_(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
             picked = t.constant(start + step * np.arange(kept), np.int64)
             dy = _spread(t, dy, have, picked, axis, size)
         elif kept != size:
-            dy = t.op("Pad", dy, [start, size - start - kept], None, [axis])
+            dy = t.op("Pad", dy, pads_of_all_axes(len(sizes), [axis], [start, size - start - kept]))
         have[axis] = size
     return (dy,)
 
@@ -85,7 +86,7 @@ def pad(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     sizes, have = shape(node.inputs[0]), list(shape(node.outputs[0]))
     pads, axes = setting(node, 1) or [], setting(node, 3) or range(len(sizes))
     if (mode := attribute(node, "mode", "constant")) == "constant":
-        return (t.op("Pad", dy, [-amount for amount in pads], None, axes),)
+        return (t.op("Pad", dy, -pads_of_all_axes(len(sizes), axes, pads)),)
     if min(pads) < 0:
         raise no_rule(node, f"it crops in mode '{mode}'")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):

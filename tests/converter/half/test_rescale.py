@@ -160,3 +160,23 @@ def test_shared_weights_are_rescaled_only_for_the_layer_that_needs_it():
 
     assert report.float32_ops == []
     assert half_error(net.model(), model, {"x": noise(1, 4, 6, 6)}) < 2e-3
+
+
+def test_a_mul_that_is_added_may_tell_apart_channels_that_were_not():
+    """The channels of a product of two tensors are unknown until a Mul takes a factor off it."""
+    source = parse("""
+        g (float[1,4,4] x) => (float[1,1,4] y, float[1,4,4] s)
+        <float big = {3e4}, float one = {1}, float[1,4,1] w = {1e-5, 2e-5, -1e-5, 3e-5}> {
+            a = Mul(x, big)
+            gate = Tanh(x)
+            p = MatMul(gate, a)
+            n = Abs(p)
+            s = Add(n, one)
+            b = Div(p, s)
+            y = Conv(b, w)
+        }""")
+
+    model, report = narrowed(source)
+
+    assert "rescaled" in {repair.kind for repair in report.repairs}
+    assert half_error(source, model, {"x": noise(1, 4, 4)}) < 5e-3

@@ -229,3 +229,14 @@ def test_what_cannot_be_exported_rightly_is_refused(tmp_path, capfd, make, cause
     with pytest.raises(NormfoldError, match=cause):
         normfold.convert(make(), tmp_path / "o.onnx", example_inputs=X)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_3d_convolution_with_no_bias(tmp_path):
+    module = nn.Sequential(nn.Conv3d(2, 4, 3, bias=False), nn.BatchNorm3d(4)).eval()
+    module[1].running_var.uniform_(0.5, 2)
+    x = torch.randn(1, 2, 4, 4, 4)
+
+    normfold.convert(module, tmp_path / "m.onnx", example_inputs=(x,))
+
+    (y,) = run(tmp_path / "m.onnx", input=x).values()
+    np.testing.assert_allclose(y, module(x).detach(), atol=1e-5)
