@@ -1,26 +1,20 @@
-"""Telling the error that a layer makes from the error that it inherits.
-
-The reference is cut at every paired tensor, and each piece is fed the candidate's own tensors. What
-then differs at the end of a piece was made in that piece.
-"""
+"""Comparing two models layer by layer, and finding the first that really diverges."""
 
 import bisect
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.causes import Evidence, diagnose
-from normfold.converter.parity.jitter import jittered
-from normfold.converter.parity.metric import FLOAT32_TOLERANCE, squeezed
+from normfold.converter.parity.metric import FLOAT32_TOLERANCE
+from normfold.converter.parity.probe import FORCED, Probe, Record, typical
 from normfold.converter.parity.results import Divergence, LayerParity
 from normfold.converter.parity.tensors import Pair, activations, floats, pair_tensors, segment
-from normfold.converter.parity.trials import Subject, Trial, Trials
+from normfold.converter.parity.trials import Subject, Trials
 from normfold.runtime.batching import plan
-from normfold.runtime.emulation import widen
 from normfold.runtime.graphs import label
 from normfold.runtime.interface import Array, Tensors, TensorSpec
 from normfold.runtime.ort import Runner, exact_runner
@@ -28,8 +22,9 @@ from normfold.runtime.session import Progress
 
 MOST_TRIALS = 24
 _HALF_FLOOR = 4e-3  # Eight float16 roundings, all of the worst kind.
-_NOISE_MARGIN = 10
-_FORCED = "#candidate"
+_FAINT = 2.0**-12  # Most values of a tensor with such a peak are subnormal in float16.
+
+Measure = Callable[[list[Pair]], list[Record]]
 
 
 @dataclass(frozen=True)
@@ -37,129 +32,6 @@ class Layers:
     layers: list[LayerParity]
     first_divergence: Divergence | None
     notes: list[str]
-
-
-@dataclass
-class _Record:
-    """Norms of one pair's tensors: the worst differences of any trial, and the sizes of each."""
-
-    pair: Pair
-    frontier: set[str]
-    sizes: list[float] = field(default_factory=list)
-    forced_sizes: list[float] = field(default_factory=list)
-    total: float = 0.0
-    local: float = 0.0
-    noise: float = 0.0
-    worst_trial: int = 0
-    peaks: tuple[float, float] = (0.0, 0.0)
-
-    @property
-    def local_error(self) -> float:
-        return self.local / _typical(self.forced_sizes) if self.forced_sizes else math.nan
-
-    def limit(self, floor: float) -> float:
-        return max(floor, _NOISE_MARGIN * self.noise / _typical(self.forced_sizes))
-
-    def diverges(self, floor: float) -> bool:
-        return self.local_error > self.limit(floor)
-
-
-def _typical(sizes: Sequence[float]) -> float:
-    return (math.hypot(*sizes) / math.sqrt(len(sizes)) if sizes else 0.0) or 1.0
-
-
-def _norm(array: Array) -> float:
-    """Over the finite elements, without overflow or underflow of the squares."""
-    size = float(np.linalg.norm(array.ravel()))
-    if 1e-15 < size < 1e18:
-        return size
-    return float(np.linalg.norm(array[np.isfinite(array)].astype(np.float64)))
-
-
-def _gap(candidate: Array, reference: Array) -> float:
-    """‖candidate − reference‖, infinite where only one of them is finite."""
-    difference = candidate - reference
-    if math.isfinite(size := float(np.linalg.norm(difference.ravel()))) and size > 1e-15:
-        return size
-    same = (candidate == reference) | (np.isnan(candidate) & np.isnan(reference))
-    return _norm(difference[~same]) if np.isfinite(difference[~same]).all() else math.inf
-
-
-def _peak(array: Array) -> float:
-    top = max(float(array.max()), -float(array.min()))
-    return top if math.isfinite(top) else math.inf
-
-
-class _Probe:
-    """The two models, opened up at a list of paired tensors."""
-
-    def __init__(self, reference: ir.Model, whole: Runner, candidate: Runner, half: bool) -> None:
-        self.reference, self.whole, self.candidate, self.half = reference, whole, candidate, half
-        self.pairs: list[Pair] = []
-
-    def cut(self, pairs: list[Pair], example: Tensors) -> None:
-        self.pairs = pairs
-        self.model = self.reference.clone()
-        widen(self.model)
-        values = activations(self.model.graph)
-        for name in (pair.reference for pair in pairs):
-            dtype = ir.DataType.from_numpy(example[name].dtype)
-            forced = ir.Value(name=name + _FORCED, type=ir.TensorType(dtype))
-            self.model.graph.inputs.append(forced)
-            for node, index in list(values[name].uses()):
-                node.replace_input_with(index, forced)
-        self.pieces = exact_runner(self.model, extra_outputs=[pair.reference for pair in pairs])
-        self.__dict__.pop("jittered_pieces", None)
-
-    @cached_property
-    def jittered_pieces(self) -> Runner:
-        names = [pair.reference for pair in self.pairs]
-        return exact_runner(jittered(self.model, self.half), extra_outputs=names)
-
-    def run(self, trial: Trial) -> tuple[Tensors, Tensors, dict[str, Array]]:
-        """The reference's tensors, the candidate's, and the feeds of the cut reference."""
-        expected, actual = self.whole(trial.reference), self.candidate(trial.candidate)
-        feeds = dict(trial.reference)
-        for pair in self.pairs:
-            own, theirs = expected[pair.reference], actual[pair.candidate]
-            alike = squeezed(own.shape) == squeezed(theirs.shape)  # Some shapes depend on the data.
-            feeds[pair.reference + _FORCED] = pair.to_reference(theirs, own) if alike else own
-        return expected, actual, feeds
-
-    def measure(self, records: list[_Record], trial: Trial, index: int, floor: float) -> None:
-        expected, actual, feeds = self.run(trial)
-        local = self.pieces(feeds)
-        spoilt, doubtful = set(), []
-        for record in records:
-            pair = record.pair
-            name, seen = pair.reference, feeds[pair.reference + _FORCED]
-            if not seen.size or seen.shape != local[name].shape:
-                continue
-            peaks = _peak(expected[name]), _peak(actual[pair.candidate])
-            record.peaks = max(record.peaks[0], peaks[0]), max(record.peaks[1], peaks[1])
-            record.sizes.append(_norm(expected[name]))
-            record.total = max(record.total, _gap(seen, expected[name]))
-            if math.isinf(peaks[1]) and math.isfinite(peaks[0]):
-                spoilt.add(name)
-            if not spoilt.isdisjoint(record.frontier):
-                continue
-            size, gap = _norm(local[name]), _gap(seen, local[name])
-            if pair.link is not None and gap > floor * size:
-                # Undoing a large shift magnifies rounding that is harmless where it stands.
-                theirs = actual[pair.candidate]
-                redone = local[name].reshape(theirs.shape) * pair.link.scale + pair.link.shift
-                if pair.link.shift.any():
-                    gap = min(gap, size * _gap(theirs, redone) / (_norm(redone) or 1.0))
-            record.forced_sizes.append(size)
-            if gap > record.local:
-                record.local, record.worst_trial = gap, index
-                if math.isfinite(gap) and gap > floor * min(size, _typical(record.forced_sizes)):
-                    doubtful.append(record)
-        if doubtful:
-            moved = self.jittered_pieces(feeds)
-            for record in doubtful:
-                noise = _gap(moved[record.pair.reference], local[record.pair.reference])
-                record.noise = max(record.noise, noise if math.isfinite(noise) else 0.0)
 
 
 def _any_batch(run: Runner, specs: Sequence[TensorSpec]) -> Runner:
@@ -188,7 +60,7 @@ def compare_layers(
     progress: Progress | None,
 ) -> Layers:
     ours, theirs = activations(reference.model.graph), activations(candidate.model.graph)
-    probe = _Probe(
+    probe = Probe(
         reference.model,
         exact_runner(reference.model, extra_outputs=list(ours)),
         _any_batch(
@@ -214,10 +86,10 @@ def compare_layers(
     )
     example = {name: array.ravel()[:0].copy() for name, array in floats(example, ours).items()}
 
-    def measure(pairs: list[Pair]) -> list[_Record]:
+    def measure(pairs: list[Pair]) -> list[Record]:
         probe.cut(pairs, example)
         paired = dict.fromkeys(pair.reference for pair in pairs)
-        records = [_Record(pair, segment(ours[pair.reference], paired)[1]) for pair in pairs]
+        records = [Record(pair, segment(ours[pair.reference], paired)[1]) for pair in pairs]
         for done, index in enumerate(chosen, 1):
             with np.errstate(all="ignore"):
                 probe.measure(records, trials[index], index, floor)
@@ -225,16 +97,15 @@ def compare_layers(
                 progress(done, len(chosen))
         return records
 
-    records = measure(pairs)
-    if suspects := _suspects(records, floor):
-        # A wrong guess shows as two errors that cancel. It was one if they go when it does.
-        without = measure([pair for pair in pairs if pair.reference not in suspects])
-        failing = {record.pair.reference for record in without if record.diverges(floor)}
-        wrong = {name for name, readers in suspects.items() if failing.isdisjoint(readers)}
-        keep = [pair for pair in pairs if pair.reference not in wrong]
-        records = without if len(wrong) == len(suspects) else measure(keep)
-
+    records = _without_wrong_guesses(measure(pairs), measure, floor)
     notes = []
+    if half:
+        paired = len(records)
+        records = _without_harmless_underflow(records, measure, floor, ours)
+        if dropped := paired - len(records):
+            notes.append(
+                f"Left out {dropped} of the tensors as too faint for float16, or to matter."
+            )
     if len(chosen) < len(trials):
         notes.append(f"Layers were compared on {len(chosen)} of the runs, the worst included.")
     if not candidate.session.emulated and candidate.session.engine.startswith("Core ML"):
@@ -249,7 +120,42 @@ def compare_layers(
     return Layers([_row(record, ours, floor) for record in records], divergence, notes)
 
 
-def _suspects(records: list[_Record], floor: float) -> dict[str, set[str]]:
+def _without_wrong_guesses(records: list[Record], measure: Measure, floor: float) -> list[Record]:
+    """A wrong guess shows as two errors that cancel. It was one if they go when it does."""
+    if not (suspects := _suspects(records, floor)):
+        return records
+    pairs = [record.pair for record in records]
+    without = measure([pair for pair in pairs if pair.reference not in suspects])
+    failing = {record.pair.reference for record in without if record.diverges(floor)}
+    wrong = {name for name, readers in suspects.items() if failing.isdisjoint(readers)}
+    keep = [pair for pair in pairs if pair.reference not in wrong]
+    return without if len(wrong) == len(suspects) else measure(keep)
+
+
+def _without_harmless_underflow(
+    records: list[Record], measure: Measure, floor: float, ours: dict[str, ir.Value]
+) -> list[Record]:
+    """A faint tensor, as after a tiny layer scale, may lose all its digits and change nothing.
+
+    It counts only if a tensor after it diverges once the two are judged as one piece.
+    """
+    faint = {
+        record.pair.reference
+        for record in records
+        if record.peaks[1] < _FAINT and not ours[record.pair.reference].is_graph_output()
+    }
+    if not any(record.diverges(floor) and record.pair.reference in faint for record in records):
+        return records
+    pairs = [record.pair for record in records]
+    without = measure([pair for pair in pairs if pair.reference not in faint])
+    ends = dict.fromkeys(record.pair.reference for record in without)
+    spoilt = (segment(ours[r.pair.reference], ends)[0] for r in without if r.diverges(floor))
+    harmful = faint & {value.name for nodes in spoilt for node in nodes for value in node.outputs}
+    keep = [pair for pair in pairs if pair.reference not in faint - harmful]
+    return measure(keep) if harmful else without
+
+
+def _suspects(records: list[Record], floor: float) -> dict[str, set[str]]:
     """Guessed pairs that diverge along with the next paired tensors, and those tensors."""
     failing = [record for record in records if record.diverges(floor)]
     found: dict[str, set[str]] = {}
@@ -260,7 +166,7 @@ def _suspects(records: list[_Record], floor: float) -> dict[str, set[str]]:
     return found
 
 
-def _row(record: _Record, ours: dict[str, ir.Value], floor: float) -> LayerParity:
+def _row(record: Record, ours: dict[str, ir.Value], floor: float) -> LayerParity:
     node = ours[record.pair.reference].producer()
     assert node is not None
     return LayerParity(
@@ -268,7 +174,7 @@ def _row(record: _Record, ours: dict[str, ir.Value], floor: float) -> LayerParit
         node.op_type,
         record.pair.reference,
         record.pair.candidate,
-        record.total / _typical(record.sizes),
+        record.total / typical(record.sizes),
         record.local_error,
         record.limit(floor),
         record.diverges(floor),
@@ -277,8 +183,8 @@ def _row(record: _Record, ours: dict[str, ir.Value], floor: float) -> LayerParit
 
 
 def _evidence(
-    probe: _Probe,
-    culprit: _Record,
+    probe: Probe,
+    culprit: Record,
     ours: dict[str, ir.Value],
     theirs: dict[str, ir.Value],
     trials: Trials,
@@ -298,7 +204,7 @@ def _evidence(
     for index in [culprit.worst_trial, *(i for i in chosen[:8] if i != culprit.worst_trial)]:
         _, actual, feeds = probe.run(trials[index])
         evidence.expected.append(floats(pieces(feeds), inner))
-        evidence.seen.append(feeds[pair.reference + _FORCED])
+        evidence.seen.append(feeds[pair.reference + FORCED])
         if not evidence.actual:
             evidence.actual = floats(actual, (str(v.name) for node in twins for v in node.outputs))
         if math.prod(evidence.seen[0].shape[2:]) >= 16:

@@ -123,7 +123,7 @@ def pair_tensors(
                 pairs[pair.candidate] = pair
                 taken.add(pair.reference)
 
-    if links is not None and 2 * len(named) > len(actual):
+    if links is not None and 2 * len(named) > sum(not _is_cast(theirs[n]) for n in actual):
         take(named)  # Our own names never lie.
     else:
         take(_by_value(expected, actual, named, ours, theirs))
@@ -133,6 +133,11 @@ def pair_tensors(
         take(_by_place(expected, actual, known, starts | ours, theirs))
     order = {name: index for index, name in enumerate(ours)}
     return sorted(pairs.values(), key=lambda pair: order[pair.reference])
+
+
+def _is_cast(value: ir.Value) -> bool:
+    """Whether a tensor goes into or comes out of a change of precision, which has no source."""
+    return _op(value) == "Cast" or [node.op_type for node in value.consumers()] == ["Cast"]
 
 
 def _alike(a: Array | None, b: Array | None) -> bool:

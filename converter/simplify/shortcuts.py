@@ -65,6 +65,27 @@ def _transpose(node: ir.Node) -> None:
         alias(node.outputs[0], x)
 
 
+def _pool(node: ir.Node) -> None:
+    """Drop a ceil_mode that adds only windows which start in the padding, and so do not count.
+
+    Before opset 22 ONNX Runtime leaves those out as it runs, but counts them as it plans.
+    """
+    x, given = node.inputs[0], node.attributes
+    kernel = np.array(given.get_ints("kernel_shape", ()))
+    if not given.get_int("ceil_mode", 0) or x is None or x.shape is None:
+        return
+    pads = np.array(given.get_ints("pads", ()))
+    strides, dilations = (np.array(given.get_ints(key, (1,))) for key in ("strides", "dilations"))
+    sizes = np.array([size for size in x.shape[2:] if isinstance(size, int)])
+    if sizes.size != kernel.size or pads.size != 2 * kernel.size or (strides < 1).any():
+        return
+    if {strides.size, dilations.size} <= {1, kernel.size}:
+        before, after = pads.reshape(2, -1)
+        steps, rest = np.divmod(sizes + before + after - (kernel - 1) * dilations - 1, strides)
+        if ((rest == 0) | ((steps + 1) * strides >= sizes + before)).all():
+            del given["ceil_mode"]
+
+
 def _pad(node: ir.Node) -> None:
     x, pads, axes = node.inputs[0], constant(operand(node, 1)), constant(operand(node, 3))
     if x is None or x.shape is None or pads is None or axes is None or pads.size != 2 * axes.size:
@@ -234,6 +255,7 @@ def _if(node: ir.Node) -> None:
 
 SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
     **dict.fromkeys(("Concat", "Identity", "Max", "Mean", "Min", "Sum"), _alone),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Cast": _cast,
     "CastLike": _cast_like,
     "ConcatFromSequence": _concat_from_sequence,

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from folding import canonical, parse
+from folding import canonical, feeds_for, parse, run
 
 from normfold.converter.canonical import canonicalise
 from normfold.runtime.errors import NormfoldError
@@ -222,3 +222,16 @@ def test_a_misshapen_bias_is_dropped_only_if_it_is_zero():
     assert len(node.inputs) == 2
     with pytest.raises(NormfoldError, match=r"4 filters, and a bias of shape \[4, 2\]"):
         only(parse(text, w=w, b=np.ones((4, 2), np.float32)))
+
+
+@pytest.mark.parametrize("size", range(3, 9))
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_ceil_mode_stays_only_where_it_adds_a_window(size, kernel):
+    pool = f"MaxPool<kernel_shape=[{kernel}], strides=[2], pads=[1,1], ceil_mode=1>"
+    source = parse(f"(float[1,2,{size}] x) => (float[1,2,W] y) {{ y = {pool}(x) }}")
+
+    [node] = only(source).graph
+
+    floor = (size + 2 - kernel) // 2 + 1
+    assert node.outputs[0].shape[2] == run(source, feeds_for(source))["y"].shape[2]
+    assert ("ceil_mode" in node.attributes) == (node.outputs[0].shape[2] > floor)

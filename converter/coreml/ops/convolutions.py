@@ -65,9 +65,9 @@ def _transposed_crops(node: ir.Node, x: Var, window: Window) -> Pads:
     for axis, (before, after) in enumerate(window.pads):
         span, stride = window.spans[axis] + extras[axis], window.strides[axis]
         if wanted is not None or window.auto_pad.startswith("SAME"):
-            total = span - stride
+            total = max(span - stride, 0)  # Runtimes never lengthen for SAME alone.
             if wanted is not None:
-                total += stride * fixed_size(x, 2 + axis) - wanted[axis - count]
+                total = span + stride * (fixed_size(x, 2 + axis) - 1) - wanted[axis - count]
             before, after = window.halves(total) if total > 0 else (0, total)
         crops.append((before, after - extras[axis]))
     return crops

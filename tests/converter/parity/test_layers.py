@@ -123,3 +123,28 @@ def test_float16_faults_are_named_and_our_repairs_are_seen_through(tmp_path, cas
     parity = normfold.verify(source, tmp_path / "c.mlpackage", inputs=x, layers=True)
     assert parity.passed
     assert parity.layers[0].tensor in (net.nodes[0].output[0], net.nodes[1].output[0])
+
+
+@pytest.mark.parametrize(("gain", "rest", "named"), [(1, 1, None), (3e4, 1e-3, "faint")])
+def test_underflow_is_a_divergence_only_where_it_matters(tmp_path, gain, rest, named):
+    def saved(dtype):
+        code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        path = save_text(
+            tmp_path / f"{dtype}.onnx",
+            f"""(float[1,64] x) => (float[1,64] y) {{
+                h = Cast<to={code}>(x)  [faint] f = Mul(h, small)  r = Relu(f)  g = Mul(r, gain)
+                t = Mul(h, rest)  s = Add(g, t)  y = Cast<to=1>(s)
+            }}""",
+        )
+        model = onnx.load(path)
+        for name, number in {"small": 2**-23, "gain": gain, "rest": rest}.items():
+            model.graph.initializer.append(
+                onnx.numpy_helper.from_array(np.array(number, dtype), name)
+            )
+        onnx.save(model, path)
+        return path
+
+    parity = normfold.verify(saved("float32"), saved("float16"), layers=True)
+
+    assert (parity.first_divergence and parity.first_divergence.node) == named
+    assert parity.passed == (named is None)
