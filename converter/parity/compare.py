@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from normfold.converter.parity.generated import Shapes
 from normfold.converter.parity.jitter import jittered
 from normfold.converter.parity.layers import compare_layers
@@ -15,6 +17,13 @@ from normfold.runtime.session import Progress, exact_session
 
 _SENSITIVITY_MARGIN = 10
 _MEANINGLESS = 0.25  # A limit above this would let a wrong model pass.
+_ADVICE = "Give real ones with --inputs."
+
+
+def _is_finite(result: object) -> bool:
+    if not isinstance(result, np.ndarray):
+        return False
+    return result.dtype.kind != "f" or bool(np.isfinite(result).all())
 
 
 @dataclass(frozen=True)
@@ -35,11 +44,13 @@ class Comparison:
     def outputs(self) -> Parity:
         trials = make_trials(self.reference, self.candidate, self.samples, self.shapes)
         if not len(trials):
-            return self._unchecked(
-                trials.failure or "The reference gives no finite result on generated inputs"
-            )
+            why = trials.failure or "The reference gives no finite result on generated inputs"
+            return self._unchecked(f"{why}. {_ADVICE}")
         tallies = self._tally(trials)
         usual = usual_tolerance(self.half) if self.tolerance is None else self.tolerance
+        missed = {tally.name for tally in tallies if not tally.verdict(usual).passed}
+        if missed and missed <= self._random_outputs(trials, usual):
+            return self._unchecked("The reference gives other results each time that it runs.")
         limits, notes = [usual] * len(tallies), []
         if trials.generated and self.tolerance is None and any(t.error > usual for t in tallies):
             limits = [
@@ -49,7 +60,9 @@ class Comparison:
             if max(limits) > _MEANINGLESS and all(
                 tally.error <= limit for tally, limit in zip(tallies, limits, strict=True)
             ):
-                return self._unchecked("On generated inputs, rounding alone upsets the reference")
+                return self._unchecked(
+                    f"On generated inputs, rounding alone upsets the reference. {_ADVICE}"
+                )
             if max(limits) > usual:
                 notes.append(
                     "The limit is raised to ten times the change that float32 rounding of its "
@@ -66,8 +79,17 @@ class Comparison:
         return Parity(passed, True, *run, outputs, notes)
 
     def _unchecked(self, why: str) -> Parity:
-        session, note = self.candidate.session, f"{why}. Give real ones with --inputs."
-        return Parity(False, False, session.engine, session.emulated, 0, True, [], [note])
+        session, generated = self.candidate.session, self.samples is None
+        return Parity(False, False, session.engine, session.emulated, 0, generated, [], [why])
+
+    def _random_outputs(self, trials: Trials, tolerance: float) -> set[str]:
+        """Those on which the reference disagrees with itself, as when it draws random numbers."""
+        trial = trials[0]
+        once, again = (self.reference.session.run(trial.reference) for _ in range(2))
+        tallies = [Tally(name) for name, y in once.items() if _is_finite(y)]
+        for tally in tallies:
+            tally.add(again[tally.name], once[tally.name], 0, trial.count, trial.size)
+        return {tally.name for tally in tallies if not tally.verdict(tolerance).passed}
 
     def _tally(self, trials: Trials) -> list[Tally]:
         pairs = trials.interfaces.outputs
