@@ -20,6 +20,8 @@ Runner = Callable[[Tensors], dict[str, Array]]
 INLINE_BYTES = 1_900_000_000
 """Weights beyond this go to external data: protobuf holds 2 GiB, graph included."""
 
+_LENT_BYTES = 1 << 16  # Above any constant that decides a shape.
+
 _FATAL_ONLY = 4  # ONNX Runtime logs each error that it also raises.
 
 
@@ -122,6 +124,7 @@ def exact_runner(
         for node in scope:
             for value in node.outputs:
                 value.shape = None  # Stale ones are common, and ONNX Runtime would trust them.
+    lent = _weights_as_inputs(graph)
     try:
         execute = session_runner(open_session(model, optimise=False))
     except NoKernelError as error:
@@ -131,9 +134,27 @@ def exact_runner(
         given = {name: feeds[name] for name in names}
         for name in given.keys() & halves.keys():
             given[name] = given[name].astype(halves[name]).astype(np.float32)
-        return execute(given)
+        return execute(given | lent)
 
     return run
+
+
+def _weights_as_inputs(graph: ir.Graph) -> dict[str, Array]:
+    """Make inputs of the large weights, and return what to feed them.
+
+    ONNX Runtime reads an input in place, where a weight is copied three times on its way in.
+    """
+    lent = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.nbytes < _LENT_BYTES:
+            continue
+        lent[name] = np.require(tensor.numpy(), requirements="CA")
+        del graph.initializers[name]
+        value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+        if not value.is_graph_input():
+            graph.inputs.append(value)
+    return lent
 
 
 def _evaluator(model: ir.Model, cause: NoKernelError) -> Runner:

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 from normfold.runtime.ort import exact_runner
 
@@ -30,4 +31,32 @@ def test_without_rounding_float16_runs_as_float32_and_the_model_is_untouched():
     before = ir.to_proto(model).SerializeToString()
     outputs = exact_runner(model)({"x": np.array([400], np.float16), "flag": np.array(False)})
     assert outputs["y"] == 400
+    assert ir.to_proto(model).SerializeToString() == before
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_large_weights_reach_every_kind_of_reader(external, tmp_path):
+    model = ir.from_onnx_text("""<ir_version: 10, opset_import: ["": 20]>
+        g (float[n, 200] x, bool flag, float[200, 200] listed)
+          => (float[n, 200] y, float[200, 200] returned)
+          <float[1] listed = {0}, float[1] captured = {0}, float[1] returned = {0}> {
+            h = MatMul(x, listed)
+            y = If(flag) <
+                then_branch = a () => (float[n, 200] p) { p = MatMul(h, captured) },
+                else_branch = b () => (float[n, 200] q) { q = MatMul(h, returned) }>
+        }""")
+    rng = np.random.default_rng(0)
+    weights = {name: rng.random((200, 200), np.float32).T for name in model.graph.initializers}
+    for name, value in model.graph.initializers.items():
+        value.const_value, value.shape = ir.tensor(weights[name], name=name), ir.Shape([200, 200])
+    ir.save(model, tmp_path / "m.onnx", external_data="m.data" if external else None)
+    model = ir.load(tmp_path / "m.onnx")
+    before = ir.to_proto(model).SerializeToString()
+
+    run, x = exact_runner(model), rng.random((3, 200), np.float32)
+    for flag, last in ((True, "captured"), (False, "returned")):
+        outputs = run({"x": x, "flag": np.array(flag)})
+        expected = x.astype(np.float64) @ weights["listed"] @ weights[last]
+        np.testing.assert_allclose(outputs["y"], expected, rtol=1e-5)
+        np.testing.assert_array_equal(outputs["returned"], weights["returned"])
     assert ir.to_proto(model).SerializeToString() == before
