@@ -149,9 +149,10 @@ def _weights_as_inputs(graph: ir.Graph) -> dict[str, Array]:
         tensor = value.const_value
         if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.nbytes < _LENT_BYTES:
             continue
-        lent[name] = np.require(tensor.numpy(), requirements="CA")
+        lent[name] = np.require(tensor.numpy(), requirements=("C", "A"))
         del graph.initializers[name]
-        value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+        value.const_value = None
+        value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
         if not value.is_graph_input():
             graph.inputs.append(value)
     return lent
