@@ -17,7 +17,7 @@ from normfold.converter.reports import ConversionReport, Precision
 from normfold.runtime.emulation import HALVES, retype, uses_half
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.files import StrPath
-from normfold.runtime.graphs import constant, label
+from normfold.runtime.graphs import constant, initializer_to_input, label
 from normfold.runtime.interface import Array, input_specs
 from normfold.runtime.models import is_coreml, read_model
 from normfold.runtime.onnx_file import data_files
@@ -109,9 +109,7 @@ class Job:
         model = self.model.clone()
         graph = model.graph
         for name in parameters:
-            value = graph.initializers.pop(name)
-            value.const_value = None
-            graph.inputs.append(value)
+            initializer_to_input(graph, name)
         known = {value.name: value for node in graph for value in node.outputs}
         graph.outputs[:] = [known[name] for name in outputs]
         for value in graph.outputs:

@@ -46,3 +46,11 @@ def pads_of_all_axes(rank: int, axes: ArrayLike, pads: ArrayLike) -> Array:
 def label(node: ir.Node) -> str:
     """What messages call a node: its name or, where it has none, its first output's."""
     return node.name or node.outputs[0].name or node.op_type
+
+
+def initializer_to_input(graph: ir.Graph, name: str) -> None:
+    """Drop an initializer's data, so that it must be fed."""
+    value = graph.initializers.pop(name)
+    value.const_value = None
+    if not value.is_graph_input():
+        graph.inputs.append(value)

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from normfold.runtime.emulation import HALVES, widen
 from normfold.runtime.errors import NormfoldError
+from normfold.runtime.graphs import initializer_to_input
 from normfold.runtime.interface import Array, Tensors, input_specs
 
 Runner = Callable[[Tensors], dict[str, Array]]
@@ -150,11 +151,8 @@ def _weights_as_inputs(graph: ir.Graph) -> dict[str, Array]:
         if tensor is None or tensor.dtype != ir.DataType.FLOAT or tensor.nbytes < _LENT_BYTES:
             continue
         lent[name] = np.require(tensor.numpy(), requirements=("C", "A"))
-        del graph.initializers[name]
-        value.const_value = None
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
-        if not value.is_graph_input():
-            graph.inputs.append(value)
+        initializer_to_input(graph, name)
     return lent
 
 
