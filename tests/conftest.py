@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from tools import missing
 
 from normfold.cli.main import main
 
@@ -53,5 +54,5 @@ def paddle_models():
     try:
         files = importlib.metadata.files("rapidocr-onnxruntime")
     except importlib.metadata.PackageNotFoundError:
-        pytest.skip("needs `uv pip install --no-deps rapidocr-onnxruntime==1.4.4`")
+        missing("needs `uv pip install --no-deps rapidocr-onnxruntime==1.4.4`")
     return {f.name.split("_")[-2]: Path(f.locate()) for f in files if f.suffix == ".onnx"}

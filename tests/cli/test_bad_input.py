@@ -11,8 +11,9 @@ from pathlib import Path
 import onnx
 import pytest
 from input_files import write_input_files
+from tools import need
 
-resource = pytest.importorskip("resource", reason="limits on file size stand in for a full disk")
+resource = need("resource")  # limits on file size stand in for a full disk
 
 MODEL_COMMANDS = [
     "convert {} -o out.onnx",

@@ -6,6 +6,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from small_models import residual_net, spoil
+from tools import missing
 
 import normfold
 
@@ -16,7 +17,7 @@ NAME = '</title></svg><script>document.title="ran"</script><img src=x> $body & "
 def browser():
     binary, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (binary and driver):
-        pytest.skip("needs chromium and chromedriver")
+        missing("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from rendered_text import paddle_inputs
 from small_models import oracle, relative_error, residual_net, save_text
+from tools import missing
 
 import normfold
 from normfold.converter import output as pipeline
@@ -129,7 +130,7 @@ def test_bad_arguments_are_exit_2(tmp_path, cli, monkeypatch, arguments, message
 
 def test_fashion_keeps_its_accuracy_as_a_package(tmp_path, fashion):
     if not fashion_data.ROOT.is_dir():
-        pytest.skip("needs Debian's dataset-fashion-mnist")
+        missing("needs Debian's dataset-fashion-mnist")
     images, labels = fashion_data.load("t10k")
     normfold.convert(fashion, tmp_path / "m.mlpackage")
     logits = normfold.load(tmp_path / "m.mlpackage").run({"image": images})["logits"]

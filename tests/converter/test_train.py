@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from tools import need
 from tuning_models import cnn, images, norms_of, run, save, weights_of
 
 import normfold
@@ -390,7 +391,7 @@ class TestResume:
 
 
 def test_steps_agree_with_pytorch(tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = need("torch")
     nn = torch.nn
     torch.manual_seed(0)
     model = nn.Sequential(

@@ -1,10 +1,10 @@
 """The devices that the layer's tests run on."""
 
 import os
-import sys
 
 import cuda_on_cpu
 import pytest
+from tools import missing
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.kernels.protocol import kernels_for
@@ -28,10 +28,9 @@ def require(device):
 
 
 def lacking(device, reason):
-    """Skip the test, or fail it if NORMFOLD_DEVICES names the device or Linux CI should have it."""
+    """Skip the test, or fail it if NORMFOLD_DEVICES names the device or CI should have it."""
     named = device in os.environ.get("NORMFOLD_DEVICES", "").split(",")
-    in_ci = os.environ.get("CI") and sys.platform == "linux" and device != "cuda"
-    (pytest.fail if named or in_ci else pytest.skip)(reason)
+    (pytest.fail if named else pytest.skip if device == "cuda" else missing)(reason)
 
 
 def chosen(devices):

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from tools import need
 from written_packages import check, noise, one_node, operations, oracle, parse, write
 
 import normfold
@@ -111,7 +112,7 @@ def test_all_unsupported_ops_are_listed_at_once(cli, tmp_path):
 
 def test_apples_own_code_opens_the_package_and_infers_the_same_types(fashion, tmp_path):
     ct = apple.coremltools()
-    pytest.importorskip("coremltools.libmilstoragepython")
+    need("coremltools.libmilstoragepython")
     from coremltools.converters.mil.frontend.milproto.load import load
 
     normfold.convert(fashion, package := tmp_path / "m.mlpackage", check=False, keep_norms=True)

@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from tools import need
 
 import normfold
 from normfold.converter.importing.checkpoints import inspect_checkpoint, read_checkpoint
 from normfold.runtime.errors import NormfoldError
 
-torch = pytest.importorskip("torch")
+torch = need("torch")
 nn = torch.nn
 
 X = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))

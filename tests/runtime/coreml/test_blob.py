@@ -2,6 +2,7 @@ import struct
 
 import numpy as np
 import pytest
+from tools import need
 
 from normfold.runtime.coreml import apple
 from normfold.runtime.coreml.blob import SUB_BYTE_BITS, BlobReader, BlobWriter
@@ -14,7 +15,7 @@ APPLE_NAMES = {"float16": "fp16", "float32": "float"}
 @pytest.fixture
 def storage():
     apple.coremltools()
-    return pytest.importorskip("coremltools.libmilstoragepython")
+    return need("coremltools.libmilstoragepython")
 
 
 def arrays():

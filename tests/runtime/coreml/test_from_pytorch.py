@@ -6,8 +6,9 @@ import warnings
 import numpy as np
 import pytest
 from coreml_files import ct, emulate, noise, op_types, save_converted
+from tools import need
 
-torch = pytest.importorskip("torch")
+torch = need("torch")
 nn, F = torch.nn, torch.nn.functional
 
 

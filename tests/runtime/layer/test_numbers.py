@@ -20,6 +20,7 @@ from norm_cases import (
     torch_neuron,
     widest,
 )
+from tools import need
 
 from normfold.runtime.layer.layer import BatchNorm
 from normfold.runtime.layer.state import Statistics
@@ -41,7 +42,7 @@ def test_the_cases_cover_the_table():
 @MODES
 @EVERY_NEURON
 def test_every_layout_agrees_with_pytorch(device, neuron, training):
-    torch = pytest.importorskip("torch")
+    torch = need("torch")
     dtype = widest(device)
     for shape, axis in LAYOUTS.values():
         layer = make_layer(device, 5, neuron, axis)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from norm_cases import TOLERANCE, assert_close, make_data, make_layer, widest
 from safetensors.numpy import save_file
+from tools import need
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.layer import checkpoint
@@ -70,7 +71,7 @@ def test_optimisers_follow_turi(device, kind, clip, decay):
 
 @pytest.mark.parametrize("momentum", [0.1, 0.4, None])
 def test_training_with_the_pytorch_preset_follows_pytorch(device, momentum):
-    torch = pytest.importorskip("torch")
+    torch = need("torch")
     module = torch.nn.BatchNorm1d(5, momentum=momentum).double()
     optimizer = torch.optim.SGD(module.parameters(), lr=0.01, momentum=0.9, weight_decay=0.1)
     weights = BatchNormWeights(

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import cuda_on_cpu
 import pytest
 from layer_devices import GPU_DEVICES, chosen, lacking, require
+from tools import need
 
 from normfold.runtime.kernels.wgsl import GpuArray
 
@@ -29,7 +30,7 @@ def cupy_arrays(device, monkeypatch):
 
 
 def torch_tensors(device, monkeypatch):
-    torch = pytest.importorskip("torch")
+    torch = need("torch")
     if device == "cuda":
         if not torch.cuda.is_available():
             lacking(device, "needs a CUDA build of PyTorch")

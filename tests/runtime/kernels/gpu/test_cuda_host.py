@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from layer_devices import require
 from norm_cases import make_data, make_layer
+from tools import need
 
 from normfold.runtime.errors import NormfoldError
 from normfold.runtime.kernels import cuda
@@ -38,7 +39,7 @@ def test_weights_pass_from_stream_to_stream(cuda_kind):
 def test_work_goes_to_the_callers_stream_after_it_has_waited_for_the_last(library, monkeypatch):
     layer, put = make_layer(require(cuda_on_cpu.NAME), 5, "relu"), cuda_on_cpu.asarray
     if library == "torch":
-        put = cuda_on_cpu.pose_as_gpu(pytest.importorskip("torch"), monkeypatch)
+        put = cuda_on_cpu.pose_as_gpu(need("torch"), monkeypatch)
     x = put(make_data(SHAPE)[0])
     layer(x)
     cuda_on_cpu.log.clear()
