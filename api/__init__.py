@@ -7,54 +7,54 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from normfold.converter.convert import convert as convert
-    from normfold.converter.coreml.options import CoreMLOptions as CoreMLOptions
-    from normfold.converter.coreml.options import ImageInput as ImageInput
-    from normfold.converter.coreml.options import SizeRange as SizeRange
+    from normfold.converter.jobs.convert import convert as convert
+    from normfold.converter.jobs.tuning import adapt as adapt
+    from normfold.converter.jobs.tuning import train as train
+    from normfold.converter.jobs.verify import verify as verify
     from normfold.converter.parity.results import Parity as Parity
-    from normfold.converter.parity.verify import verify as verify
-    from normfold.converter.reports import ConversionReport as ConversionReport
-    from normfold.converter.reports import ParityError as ParityError
-    from normfold.converter.tuning import adapt as adapt
-    from normfold.converter.tuning import train as train
-    from normfold.runtime.errors import NormfoldError as NormfoldError
-    from normfold.runtime.kernels.wgsl import GpuArray as GpuArray
+    from normfold.converter.passes.interface.options import CoreMLOptions as CoreMLOptions
+    from normfold.converter.passes.interface.options import ImageInput as ImageInput
+    from normfold.converter.passes.interface.options import SizeRange as SizeRange
+    from normfold.converter.pipeline.reports import ConversionReport as ConversionReport
+    from normfold.converter.pipeline.reports import ParityError as ParityError
+    from normfold.runtime.base.errors import NormfoldError as NormfoldError
+    from normfold.runtime.engines.session import Session as Session
+    from normfold.runtime.engines.session import load as load
+    from normfold.runtime.graph.neurons import Neuron as Neuron
+    from normfold.runtime.layer.kernels.gpu.wgsl import GpuArray as GpuArray
+    from normfold.runtime.layer.kernels.optimizers import SGD as SGD
+    from normfold.runtime.layer.kernels.optimizers import Adam as Adam
     from normfold.runtime.layer.layer import BatchNorm as BatchNorm
-    from normfold.runtime.layer.optimizers import SGD as SGD
-    from normfold.runtime.layer.optimizers import Adam as Adam
     from normfold.runtime.layer.state import Gradients as Gradients
     from normfold.runtime.layer.state import State as State
     from normfold.runtime.layer.state import Statistics as Statistics
     from normfold.runtime.layer.weights import BatchNormWeights as BatchNormWeights
-    from normfold.runtime.neurons import Neuron as Neuron
     from normfold.runtime.samples.options import ImageOptions as ImageOptions
-    from normfold.runtime.session import Session as Session
-    from normfold.runtime.session import load as load
 
 _HOMES = {
-    "Adam": "runtime.layer.optimizers",
+    "Adam": "runtime.layer.kernels.optimizers",
     "BatchNorm": "runtime.layer.layer",
     "BatchNormWeights": "runtime.layer.weights",
-    "ConversionReport": "converter.reports",
-    "CoreMLOptions": "converter.coreml.options",
-    "GpuArray": "runtime.kernels.wgsl",
+    "ConversionReport": "converter.pipeline.reports",
+    "CoreMLOptions": "converter.passes.interface.options",
+    "GpuArray": "runtime.layer.kernels.gpu.wgsl",
     "Gradients": "runtime.layer.state",
-    "ImageInput": "converter.coreml.options",
+    "ImageInput": "converter.passes.interface.options",
     "ImageOptions": "runtime.samples.options",
-    "Neuron": "runtime.neurons",
-    "NormfoldError": "runtime.errors",
+    "Neuron": "runtime.graph.neurons",
+    "NormfoldError": "runtime.base.errors",
     "Parity": "converter.parity.results",
-    "ParityError": "converter.reports",
-    "SGD": "runtime.layer.optimizers",
-    "Session": "runtime.session",
-    "SizeRange": "converter.coreml.options",
+    "ParityError": "converter.pipeline.reports",
+    "SGD": "runtime.layer.kernels.optimizers",
+    "Session": "runtime.engines.session",
+    "SizeRange": "converter.passes.interface.options",
     "State": "runtime.layer.state",
     "Statistics": "runtime.layer.state",
-    "adapt": "converter.tuning",
-    "convert": "converter.convert",
-    "load": "runtime.session",
-    "train": "converter.tuning",
-    "verify": "converter.parity.verify",
+    "adapt": "converter.jobs.tuning",
+    "convert": "converter.jobs.convert",
+    "load": "runtime.engines.session",
+    "train": "converter.jobs.tuning",
+    "verify": "converter.jobs.verify",
 }
 
 if not TYPE_CHECKING:

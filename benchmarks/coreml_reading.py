@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import normfold
-from normfold.runtime.coreml import apple
+from normfold.runtime.formats.coreml import apple
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "fixtures"))
 

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 export UV_PROJECT_ENVIRONMENT=.venv-gpu
 uv sync --locked --inexact --extra gpu --extra cuda --extra torch || exit 1
 python=.venv-gpu/bin/python
-suite=(-m pytest -q tests/runtime/layer tests/runtime/kernels)
+suite=(-m pytest -q tests/runtime/layer)
 failed=0
 
 .venv-gpu/bin/normfold devices

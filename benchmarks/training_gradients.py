@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from normfold.converter.tuning_job import Job, Saving
+from normfold.converter.jobs.tuning_job import Job, Saving
 from normfold.runtime.training.losses import Loss
 from normfold.runtime.training.network import Network
 from normfold.runtime.training.norms import live, stored

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from normfold.cli.output import printable
-from normfold.runtime.coreml.apple import skip_frameworks
-from normfold.runtime.errors import NormfoldError
+from normfold.cli.show.terminal import printable
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.formats.coreml.apple import skip_frameworks
 
 COMMANDS = ("convert", "verify", "run", "inspect", "bench", "adapt", "train", "devices")
 
@@ -26,7 +26,9 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"normfold.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(
+            f"normfold.cli.commands.{cmd_name}"
+        ).command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.half.limits import LARGEST, SMALLEST_NORMAL
 from normfold.converter.parity.results import Divergence
-from normfold.runtime.graphs import label
-from normfold.runtime.interface import Array, Tensors
+from normfold.runtime.graph.float16 import LARGEST, SMALLEST_NORMAL
+from normfold.runtime.graph.interface import Array, Tensors
+from normfold.runtime.graph.values import label
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _NORM = "BatchNormalization"

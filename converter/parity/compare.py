@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normfold.converter.parity.generated import Shapes
 from normfold.converter.parity.jitter import jittered
 from normfold.converter.parity.layers import compare_layers
 from normfold.converter.parity.metric import Tally, usual_tolerance
 from normfold.converter.parity.results import Parity
 from normfold.converter.parity.trials import Subject, Trials, make_trials
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Samples
-from normfold.runtime.session import Progress, exact_session
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.session import Progress, exact_session
+from normfold.runtime.graph.interface import Samples
+from normfold.runtime.samples.generated import Shapes
 
 _SENSITIVITY_MARGIN = 10
 _MEANINGLESS = 0.25  # A limit above this would let a wrong model pass.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import (
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import (
     Array,
     ImageSpec,
     Rows,

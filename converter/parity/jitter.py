@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.emulation import widen
+from normfold.runtime.engines.emulation import widen
 
 
 def jittered(model: ir.Model, half: bool = False) -> ir.Model:

@@ -14,11 +14,11 @@ from normfold.converter.parity.probe import FORCED, Probe, Record, typical
 from normfold.converter.parity.results import Divergence, LayerParity
 from normfold.converter.parity.tensors import Pair, activations, floats, pair_tensors, segment
 from normfold.converter.parity.trials import Subject, Trials
-from normfold.runtime.batching import plan
-from normfold.runtime.graphs import label
-from normfold.runtime.interface import Array, Tensors, TensorSpec
-from normfold.runtime.ort import Runner, exact_runner
-from normfold.runtime.session import Progress
+from normfold.runtime.engines.ort import Runner, exact_runner
+from normfold.runtime.engines.session import Progress
+from normfold.runtime.graph.interface import Array, Tensors, TensorSpec
+from normfold.runtime.graph.values import label
+from normfold.runtime.samples.batching import plan
 
 MOST_TRIALS = 24
 _HALF_FLOOR = 4e-3  # Eight float16 roundings, all of the worst kind.

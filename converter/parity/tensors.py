@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.metric import squeezed
-from normfold.runtime import lineage
-from normfold.runtime.interface import Array, Tensors
+from normfold.runtime.graph import lineage
+from normfold.runtime.graph.interface import Array, Tensors
 
 _SKETCH = 1024  # Elements of a tensor that stand for it when looking for its twin.
 _CLOSE = 0.1

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from normfold.converter.parity.generated import Shapes, generate, narrowed
 from normfold.converter.parity.interfaces import Interfaces, in_layout_of, match_interfaces
-from normfold.runtime.batching import Batch, fixed_rows, plan
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array, Samples, Tensors, TensorSpec
-from normfold.runtime.models import usual_shapes
-from normfold.runtime.session import Session, plan_runs
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.session import Session, plan_runs
+from normfold.runtime.formats.table import usual_shapes
+from normfold.runtime.graph.interface import Array, Samples, Tensors, TensorSpec
+from normfold.runtime.samples.batching import Batch, fixed_rows, plan
+from normfold.runtime.samples.generated import Shapes, generate, narrowed
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.files import staged
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.files import staged
+from normfold.runtime.graph.interface import Array
 
 METADATA_KEY = "normfold.layer"
 _VERSION = 1

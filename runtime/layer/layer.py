@@ -5,15 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
-from normfold.runtime.kernels.protocol import Moments, Norm, Sums, Vector, kernels_for
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer import operands
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint
+from normfold.runtime.layer.kernels.protocol import Moments, Norm, Sums, Vector, kernels_for
 from normfold.runtime.layer.operands import Frame
 from normfold.runtime.layer.state import Gradients, State, Statistics
 from normfold.runtime.layer.weights import BatchNormWeights, DataSource
-from normfold.runtime.neurons import Neuron
 
 
 class _OfWeights:

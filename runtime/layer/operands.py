@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.kernels.protocol import Layout, Memory, Tensor, Vector
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.layer.kernels.protocol import Layout, Memory, Tensor, Vector
 
 
 class Frame(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normfold.runtime.kernels.protocol import Kernels, Moments, Norm, Tensor, Vector
+from normfold.runtime.layer.kernels.protocol import Kernels, Moments, Norm, Tensor, Vector
 from normfold.runtime.layer.operands import Frame
 
 

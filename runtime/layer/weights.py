@@ -10,13 +10,13 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import REAL, Array
-from normfold.runtime.kernels.protocol import Averaging, Kernels, Parameters, Sums
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import REAL, Array
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint
 from normfold.runtime.layer.conventions import CONVENTIONS
+from normfold.runtime.layer.kernels.optimizers import SGD, Adam, Optimizer
+from normfold.runtime.layer.kernels.protocol import Averaging, Kernels, Parameters, Sums
 from normfold.runtime.layer.operands import read_vector
-from normfold.runtime.layer.optimizers import SGD, Adam, Optimizer
 from normfold.runtime.layer.state import Gradients, State
 
 _STARTING_VALUES = {"gamma": 1.0, "beta": 0.0, "mean": 0.0, "variance": 1.0}

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.file_kinds import check_file, file_kind, parsing, unreadable
-from normfold.runtime.files import StrPath
-from normfold.runtime.limits import MAX_TEXT_BYTES, check_limit
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unreadable
+from normfold.runtime.base.files import StrPath
+from normfold.runtime.base.limits import MAX_TEXT_BYTES, check_limit
 
 _WANTED = ("a text file of class names", "text")
 _NAME_HEADING = re.compile(

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
 from normfold.runtime.samples.class_names import plain_name
 
 ARRAY_SUFFIXES = (".npy", ".npz")

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.file_kinds import check_file, parsing
-from normfold.runtime.interface import Array, TensorSpec
-from normfold.runtime.limits import MAX_PIXELS, check_limit
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.file_kinds import check_file, parsing
+from normfold.runtime.base.limits import MAX_PIXELS, check_limit
+from normfold.runtime.graph.interface import Array, TensorSpec
 from normfold.runtime.samples.fitting import channel_axis, normalised, typed
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, with_row_shape

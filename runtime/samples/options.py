@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.limits import MAX_PIXELS, check_limit
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.limits import MAX_PIXELS, check_limit
 
 
 @dataclass(frozen=True)

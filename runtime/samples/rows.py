@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normfold.runtime.interface import Array
+from normfold.runtime.graph.interface import Array
 
 Indices = NDArray[np.intp]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
-from normfold.runtime.kernels.protocol import Layout, Moments
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.layer.kernels.protocol import Layout, Moments
 from normfold.runtime.training.dataset import Dataset, batches
 from normfold.runtime.training.network import Network
 from normfold.runtime.training.norms import FusedNorm, stored

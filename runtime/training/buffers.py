@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
 
 _ALIGNMENT = 64
 

@@ -9,10 +9,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.file_kinds import check_file, parsing
-from normfold.runtime.files import staged
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.file_kinds import check_file, parsing
+from normfold.runtime.base.files import staged
+from normfold.runtime.graph.interface import Array
 
 _KEY = "normfold.training"
 _VERSION = 1

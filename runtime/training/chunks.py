@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from normfold.runtime.graphs import add_constant, constant
+from normfold.runtime.graph.values import add_constant, constant
 from normfold.runtime.training.executor import MAX_WORKERS, cores
 from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.rules import elementwise, reductions

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normfold.runtime.batching import plan
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array, Samples, TensorSpec
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array, Samples, TensorSpec
+from normfold.runtime.samples.batching import plan
 from normfold.runtime.samples.read import row_names
 
 

@@ -16,10 +16,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.graphs import IR_VERSION
-from normfold.runtime.interface import Array
-from normfold.runtime.ort import reason, session_options
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.ort import reason, session_options
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import IR_VERSION
 from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
 from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.tape import shape

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.graphs import label
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.values import label
 from normfold.runtime.training.rules import (
     elementwise,
     layout,

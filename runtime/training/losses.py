@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import Array, format_shape
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array, format_shape
 from normfold.runtime.training.tape import attribute, operands, shape
 
 LossName = Literal["cross-entropy", "squared-error"]

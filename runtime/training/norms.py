@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graphs import label
-from normfold.runtime.interface import Array
-from normfold.runtime.kernels.protocol import Layout, Moments, Norm, kernels_for
-from normfold.runtime.neuron_matching import match_neuron
-from normfold.runtime.neurons import Neuron
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.neuron_matching import match_neuron
+from normfold.runtime.graph.neurons import Neuron
+from normfold.runtime.graph.values import label
+from normfold.runtime.layer.kernels.protocol import Layout, Moments, Norm, kernels_for
 from normfold.runtime.training.tape import attribute, operands, shape
 
 Chooser = Callable[["FusedNorm", Array], Moments | None]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.graphs import add_constant, constant
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import add_constant, constant
 from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.tape import attribute, operands
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.graphs import constant, label
-from normfold.runtime.interface import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import constant, label
 
 Operand = ir.Value | float | Array | Sequence[int] | None
 """A number stands for a float32 constant, a sequence for an int64 one."""

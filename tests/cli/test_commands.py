@@ -78,7 +78,7 @@ def test_a_bug_of_ours_is_one_line_and_never_reads_as_failed_parity(monkeypatch,
 
     from normfold.cli.main import main
 
-    monkeypatch.setattr("normfold.converter.parity.verify.read_model", lambda _: 1 / 0)
+    monkeypatch.setattr("normfold.converter.jobs.verify.read_model", lambda _: 1 / 0)
     result = CliRunner().invoke(main, ["verify", str(fashion), str(fashion)])
     assert result.exit_code == 2
     assert len(result.stderr.splitlines()) == 1

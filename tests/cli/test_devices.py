@@ -13,9 +13,9 @@ import onnxruntime as ort
 import pytest
 from layer_devices import lacking, require
 
-from normfold.runtime import devices
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.kernels.gpu import webgpu
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines import providers as devices
+from normfold.runtime.layer.kernels.gpu import webgpu
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has other providers")
 

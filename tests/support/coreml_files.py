@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from normfold.runtime.coreml import apple
-from normfold.runtime.coreml.read import read_coreml
-from normfold.runtime.ort import exact_runner
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.coreml import apple
+from normfold.runtime.formats.coreml.read import read_coreml
 
 ct = apple.coremltools()
 mb = ct.converters.mil.Builder

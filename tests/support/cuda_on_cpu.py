@@ -18,9 +18,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.kernels import protocol
-from normfold.runtime.kernels.cuda import CudaKernels
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.layer.kernels import protocol
+from normfold.runtime.layer.kernels.gpu.cuda import CudaKernels
 
 NAME = "cuda-on-cpu"
 
@@ -38,7 +38,7 @@ _counter = itertools.count(1)
 
 def register():
     protocol.DEVICES[NAME] = "cuda_on_cpu"
-    sys.modules["normfold.runtime.kernels.cuda_on_cpu"] = sys.modules[__name__]
+    sys.modules["normfold.runtime.layer.kernels.cuda_on_cpu"] = sys.modules[__name__]
 
 
 def open_kernels():

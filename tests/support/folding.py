@@ -9,10 +9,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx.reference import ReferenceEvaluator
 
-from normfold.converter.canonical import canonicalise
-from normfold.converter.fold.fold import fold
-from normfold.converter.fold.report import FoldReport
-from normfold.runtime import lineage
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.fold.fold import fold
+from normfold.converter.passes.fold.report import FoldReport
+from normfold.runtime.graph import lineage
 
 
 def parse(text, opset=20, **arrays):

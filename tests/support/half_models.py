@@ -6,10 +6,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 from fold_cases import Net
 
-from normfold.converter.canonical import canonicalise
-from normfold.converter.half.estimate import norm_statistics
-from normfold.converter.half.narrow import narrow
-from normfold.runtime.ort import exact_runner
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.half.estimate import norm_statistics
+from normfold.converter.passes.half.narrow import narrow
+from normfold.runtime.engines.ort import exact_runner
 
 
 def plain_session(proto, optimise=False):

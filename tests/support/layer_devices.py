@@ -6,8 +6,8 @@ import cuda_on_cpu
 import pytest
 from tools import missing
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.kernels.protocol import kernels_for
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.layer.kernels.protocol import kernels_for
 
 cuda_on_cpu.register()
 

@@ -14,16 +14,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from normfold.converter.canonical import canonicalise
-from normfold.converter.coreml.lowerings import LOWERINGS, RESPELT
-from normfold.converter.coreml.options import CoreMLOptions
-from normfold.converter.coreml.prepare import prepare
-from normfold.converter.coreml.support import input_name
-from normfold.converter.coreml.write import write_package
-from normfold.runtime.coreml.read import read_coreml
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.onnx_structure import OLDEST_OPSET
-from normfold.runtime.ort import exact_runner
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.targets.coreml.lowerings import LOWERINGS, RESPELT
+from normfold.converter.targets.coreml.prepare import prepare
+from normfold.converter.targets.coreml.support import input_name
+from normfold.converter.targets.coreml.write import write_package
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.coreml.read import read_coreml
+from normfold.runtime.formats.onnx.structure import OLDEST_OPSET
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
 CLAIMED = sorted({*LOWERINGS, *RESPELT})

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from normfold.runtime.kernels.protocol import kernels_for
+from normfold.runtime.graph.neurons import Neuron
+from normfold.runtime.layer.kernels.protocol import kernels_for
 from normfold.runtime.layer.layer import BatchNorm
 from normfold.runtime.layer.weights import BatchNormWeights
-from normfold.runtime.neurons import Neuron
 
 EPSILON = 1e-3
 TOLERANCE = {np.float64: 1e-11, np.float32: 2e-5, np.float16: 2e-3}

@@ -16,7 +16,7 @@ import numpy as np
 from coreml_files import ct
 from PIL import Image
 
-from normfold.runtime.coreml.compiling import CACHE_VARIABLE
+from normfold.runtime.engines.coreml.compiling import CACHE_VARIABLE
 
 devices, plans = ct.models.compute_device, ct.models.compute_plan
 DEVICES = {

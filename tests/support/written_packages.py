@@ -9,13 +9,13 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from normfold.converter.canonical import canonicalise
-from normfold.converter.coreml.options import CoreMLOptions, SizeRange
-from normfold.converter.coreml.prepare import prepare
-from normfold.converter.coreml.write import write_package
-from normfold.runtime.coreml.package import read_spec
-from normfold.runtime.coreml.read import read_coreml
-from normfold.runtime.ort import exact_runner
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
+from normfold.converter.targets.coreml.prepare import prepare
+from normfold.converter.targets.coreml.write import write_package
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.coreml.package import read_spec
+from normfold.runtime.formats.coreml.read import read_coreml
 
 
 def parse(text, opset=20):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graphs import pads_of_all_axes
+from normfold.runtime.graph.values import pads_of_all_axes
 from normfold.runtime.training.tape import (
     Grads,
     Tape,

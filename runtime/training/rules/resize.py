@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graphs import IR_VERSION, OPSET
-from normfold.runtime.interface import Array
-from normfold.runtime.ort import exact_runner
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import IR_VERSION, OPSET
 from normfold.runtime.training.tape import Grads, Tape, attribute, no_rule, setting, shape
 
 MAX_SIZE = 8192

@@ -16,11 +16,11 @@ from norm_cases import (
     make_layer,
 )
 
-from normfold.runtime.errors import NormfoldError
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer.layer import BatchNorm
 from normfold.runtime.layer.state import Gradients, Statistics
 from normfold.runtime.layer.weights import BatchNormWeights
-from normfold.runtime.neurons import Neuron
 
 MODES = pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 SHAPES = pytest.mark.parametrize(

@@ -22,10 +22,10 @@ from norm_cases import (
 )
 from tools import need
 
+from normfold.runtime.graph.neurons import NEURONS, Neuron
 from normfold.runtime.layer.layer import BatchNorm
 from normfold.runtime.layer.state import Statistics
 from normfold.runtime.layer.weights import BatchNormWeights
-from normfold.runtime.neurons import NEURONS, Neuron
 
 MODES = pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 EVERY_NEURON = pytest.mark.parametrize("neuron", NEURON_CASES.values(), ids=NEURON_CASES)

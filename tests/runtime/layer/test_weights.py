@@ -9,13 +9,13 @@ from norm_cases import TOLERANCE, assert_close, make_data, make_layer, widest
 from safetensors.numpy import save_file
 from tools import need
 
-from normfold.runtime.errors import NormfoldError
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer import checkpoint
+from normfold.runtime.layer.kernels.optimizers import SGD, Adam
 from normfold.runtime.layer.layer import BatchNorm
-from normfold.runtime.layer.optimizers import SGD, Adam
 from normfold.runtime.layer.state import Gradients
 from normfold.runtime.layer.weights import BatchNormWeights
-from normfold.runtime.neurons import Neuron
 
 SHAPE = (6, 5, 4)
 

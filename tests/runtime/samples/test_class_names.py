@@ -1,6 +1,6 @@
 import pytest
 
-from normfold.runtime.errors import NormfoldError
+from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.samples.class_names import read_class_names
 
 NAMES = ["tench, Tinca tinca", "café", 'the "hen"']

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.interface import ImageSpec, TensorSpec
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import ImageSpec, TensorSpec
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import read_labels, read_samples, row_names
 

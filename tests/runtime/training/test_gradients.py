@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from normfold.runtime.errors import NormfoldError
-from normfold.runtime.ort import exact_runner
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.training.gradients import GRADIENTS, differentiate, needed
 
 STEP = 1 / 256

@@ -1,0 +1,85 @@
+"""`normfold inspect`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from normfold.cli.options.common import PATH, shape_option
+from normfold.cli.show.checkpoint import show_checkpoint
+from normfold.cli.show.terminal import count, emit_json, json_option, say, table
+
+if TYPE_CHECKING:
+    from normfold.converter.jobs.inspect import Inspection
+    from normfold.runtime.graph.interface import TensorSpec
+
+_FORMATS = {"onnx": "ONNX", "coreml": "Core ML", "pt2": "torch.export"}
+
+
+@click.command("inspect")
+@click.argument("model", type=PATH)
+@shape_option("Fix an input's sizes.")
+@click.option("--trust", is_flag=True, help="Load a .pt2 file, which can run any code.")
+@json_option
+def command(model: Path, shapes: dict[str, tuple[int, ...]], trust: bool, as_json: bool) -> None:
+    """Show a model's inputs, outputs and ops, and what folding would do.
+
+    MODEL is an .onnx, .mlpackage, .mlmodel or .pt2 file, or a checkpoint.
+    """
+    from normfold.cli.show.placement import show_placement
+    from normfold.converter.jobs.inspect import inspect
+    from normfold.converter.sources.checkpoints import is_checkpoint
+
+    if is_checkpoint(model):
+        show_checkpoint(model, as_json)
+        return
+    report = inspect(model, shapes, trust)
+    if as_json:
+        emit_json(report)
+        return
+    opset = "" if report.opset is None else f", opset {report.opset}"
+    say(f"{model}: {_FORMATS[report.format]}{opset}, {count(report.parameters, 'parameter')}")
+    for title, specs in (("Inputs", report.inputs), ("Outputs", report.outputs)):
+        say(f"{title}:")
+        for spec in specs:
+            say(f"  {spec}{_remarks(spec)}")
+    if report.classes is not None:
+        say(f"Classes: {len(report.classes):,}")
+    _show_ops(report)
+    _show_norms(report)
+    show_placement(report.placement)
+
+
+def _remarks(spec: "TensorSpec") -> str:
+    image = "" if spec.image is None else f", image ({spec.image.layout})"
+    return image + ("" if spec.alias is None else f", saved as {spec.alias}")
+
+
+def _show_ops(report: "Inspection") -> None:
+    before, after = report.ops, report.folded_ops
+    say(f"Ops: {sum(before.values()):,} now, {sum(after.values()):,} once folded")
+    rows = ((name, before.get(name, 0), after.get(name, 0)) for name in before | after)
+    table(("op", "now", "folded"), rows)
+
+
+def _show_norms(report: "Inspection") -> None:
+    norms, merged = report.norms, report.merged_branches
+    folded = sum(norm.folded for norm in norms)
+    summary = f"{folded:,} of {len(norms):,} would fold" if norms else "none"
+    say(f"Norms: {summary}" + (f"; {count(merged, 'branch')} would merge" if merged else ""))
+    if norms:
+        rows = (
+            (
+                norm.name
+                + ("" if norm.spelling == "BatchNormalization" else f" ({norm.spelling})"),
+                norm.neuron or "-",
+                "folds" if norm.folded else "kept",
+                norm.reason,
+            )
+            for norm in norms
+        )
+        table(("norm", "neuron", "fate", "why"), rows)
+    if doubtful := [norm for norm in norms if norm.warnings]:
+        say(f"Unhealthy statistics in {count(len(doubtful), 'norm')}:")
+        for norm in doubtful:
+            say(f"  {norm.name}: {'; '.join(norm.warnings)}")

@@ -1,0 +1,125 @@
+"""`normfold train`"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from normfold.cli.commands.convert import show_conversion
+from normfold.cli.options.common import PATH
+from normfold.cli.options.tuning import FRACTION, parity_exit, python_arguments, tuning_options
+from normfold.cli.show.terminal import count, emit_json, progress, say, warn
+
+if TYPE_CHECKING:
+    from normfold.runtime.training.trainer import Epoch, Progress
+
+_AMOUNT = click.FloatRange(0)
+
+
+def _choice(flag: str, *choices: str, purpose: str | None = None) -> Callable[[Any], Any]:
+    kind = click.Choice(choices)
+    return click.option(flag, type=kind, default=choices[0], show_default=True, help=purpose)
+
+
+@click.command("train")
+@tuning_options
+@click.option("--labels", metavar="KEY", help="The labels in --inputs; class folders need none.")
+@_choice("--params", "norms", "all", purpose="Train gamma and beta, or every weight.")
+@click.option("--epochs", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--lr", type=_AMOUNT, default=1e-3, show_default=True, help="The learning rate.")
+@_choice("--optimizer", "adam", "sgd")
+@click.option("--momentum", type=FRACTION, help="SGD's momentum or Adam's beta1.  [default: 0.9]")
+@click.option("--clip", type=_AMOUNT, default=0.0, help="Clip each gradient to ± this.")
+@click.option("--weight-decay", type=_AMOUNT, default=0.0, help="L2 decay, added after clipping.")
+@_choice("--loss", "cross-entropy", "squared-error")
+@click.option("--loss-weight", type=float, default=1.0, help="Multiplies the loss.")
+@click.option("--target", metavar="NAME", help="The output, or any other tensor, to train.")
+@_choice("--statistics", "live", "frozen", purpose="Normalise by each batch, or as stored.")
+@click.option("--validation", type=FRACTION, default=0.0, help="The share of samples to hold out.")
+@click.option(
+    "--checkpoint",
+    type=PATH,
+    help="Where to keep the checkpoint.  [default: OUT.checkpoint, removed on success]",
+)
+@click.option(
+    "--checkpoint-every",
+    type=click.IntRange(1),
+    metavar="STEPS",
+    help="Besides after each epoch.  [default: each minute]",
+)
+@click.option("--resume", is_flag=True, help="Go on from the checkpoint.")
+def command(
+    source: Path,
+    outputs: tuple[Path, ...],
+    optimizer: str,
+    momentum: float | None,
+    clip: float,
+    weight_decay: float,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Fine-tune a model on labelled samples.
+
+    MODEL is an .onnx, .mlpackage or .mlmodel file.
+    """
+    arguments = python_arguments(flags)
+    from normfold.converter.jobs.tuning import train
+    from normfold.runtime.layer.kernels.optimizers import SGD, Adam
+
+    settings = {"weight_decay": weight_decay, "gradient_clipping": clip}
+    if momentum is not None:
+        settings["momentum" if optimizer == "sgd" else "beta1"] = momentum
+    chosen = SGD(**settings) if optimizer == "sgd" else Adam(**settings)
+    with _reporting(flags["resume"]) as advance, parity_exit(as_json):
+        report = train(source, *outputs, optimizer=chosen, progress=advance, **arguments)
+    if as_json:
+        emit_json(report)
+    else:
+        resumed = "" if report.resumed_at is None else f", resumed after step {report.resumed_at:,}"
+        say(
+            f"Trained {count(report.parameters, 'parameter')} on {count(report.samples, 'sample')} "
+            f"for {count(len(report.epochs), 'epoch')}{resumed}"
+        )
+        say(f"  Last epoch: {_scores(report.epochs[-1])}")
+        show_conversion(report.conversion)
+    for warning in report.conversion.warnings:
+        warn(warning)
+
+
+@contextmanager
+def _reporting(saved: bool) -> Iterator[Callable[["Progress"], None]]:
+    """A bar during each epoch, and a line after it. `saved`: there is a checkpoint already."""
+    bars: list[Callable[..., None]] = []
+
+    def advance(now: "Progress") -> None:
+        nonlocal saved
+        saved |= now.saved
+        line = f"Epoch {now.epoch.number}: {_scores(now.epoch)}"
+        if now.finished:
+            stack.close()
+            bars.clear()
+            click.echo(line, err=True)
+        else:
+            if not bars:
+                bars.append(stack.enter_context(progress(line)))
+            bars[0](now.step, now.steps, line)
+
+    try:
+        with ExitStack() as stack:
+            yield advance
+    except (KeyboardInterrupt, SystemExit):  # A failed check does not lose the training either.
+        if saved:
+            click.echo("Add --resume to go on from the last checkpoint.", err=True)
+        raise
+
+
+def _scores(epoch: "Epoch") -> str:
+    def pair(loss: float, accuracy: float | None) -> str:
+        return f"loss {loss:.4g}" + ("" if accuracy is None else f", accuracy {accuracy:.1%}")
+
+    text = pair(epoch.loss, epoch.accuracy)
+    if epoch.validation_loss is not None:
+        text += f"; validation {pair(epoch.validation_loss, epoch.validation_accuracy)}"
+    return text

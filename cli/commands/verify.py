@@ -1,0 +1,65 @@
+"""`normfold verify`"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from normfold.cli.options.common import PATH, device_option, shape_option
+from normfold.cli.options.samples import sample_options
+from normfold.cli.show.parity import show_parity
+from normfold.cli.show.terminal import emit_json, json_option, progress, say
+from normfold.runtime.base.errors import NormfoldError
+
+
+@click.command("verify")
+@click.argument("reference", type=PATH)
+@click.argument("candidate", type=PATH, required=False)
+@sample_options
+@click.option("--expected", type=PATH, help="Outputs recorded for --inputs, as the reference.")
+@click.option("--tolerance", type=float, help="[default: 1e-4 in float32, 2e-2 in float16]")
+@click.option("--layers", is_flag=True, help="Compare layer by layer, even if the outputs pass.")
+@click.option("--report", type=PATH, help="Also write an HTML page. Implies --layers.")
+@shape_option("The sizes of a generated input.")
+@device_option
+@json_option
+def command(
+    reference: Path,
+    candidate: Path | None,
+    layers: bool,
+    report: Path | None,
+    shapes: dict[str, tuple[int, ...]],
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Check that CANDIDATE computes what REFERENCE does.
+
+    With --expected, give one model only.
+    """
+    from normfold.converter.jobs.verify import verify
+    from normfold.runtime.base.files import check_output
+
+    if report is not None:
+        if report.suffix.lower() not in (".html", ".htm"):
+            raise NormfoldError(f"Cannot write {report}: the name must end in .html.")
+        check_output(report, [reference, candidate, *settings.values()])
+        layers |= candidate is not None
+    with progress("Comparing") as advance:
+        parity = verify(
+            reference, candidate, layers=layers, shape=shapes, progress=advance, **settings
+        )
+    if not parity.checked:
+        raise NormfoldError(f"Not checked. {parity.notes[0]}")
+    if report is not None:
+        from normfold.cli.show.report_page import write_report
+
+        names = (reference, candidate) if candidate else (settings["expected"], reference)
+        write_report(report, parity, *names)
+    if as_json:
+        emit_json(parity)
+    else:
+        show_parity(parity)
+        if report is not None:
+            say(f"Wrote {report}")
+    if not parity.passed:
+        raise SystemExit(1)

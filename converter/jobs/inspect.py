@@ -1,0 +1,71 @@
+"""What a model takes, returns and holds, and what converting it would do to its norms."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.fold.fold import fold
+from normfold.converter.passes.fold.report import NormFate
+from normfold.converter.sources.options import ImportOptions
+from normfold.converter.sources.source import Shapes, open_source
+from normfold.runtime.engines.coreml.placement import Placement, placement
+from normfold.runtime.engines.ort import weights
+from normfold.runtime.formats.table import is_coreml
+from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
+from normfold.runtime.samples.generated import resolve_shapes
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Ops are counted by ONNX type, also for Core ML, subgraphs and functions included."""
+
+    path: Path
+    format: str
+    opset: int | None
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    classes: list[str] | list[int] | None
+    parameters: int
+    ops: dict[str, int]
+    folded_ops: dict[str, int]
+    norms: list[NormFate]
+    merged_branches: int
+    placement: Placement
+
+
+def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
+    """Fold a model in memory and report on it. Nothing is written."""
+    model = open_source(path, ImportOptions(trust=trust), {}).model
+    coreml = is_coreml(path)
+    opset = None if coreml else model.graph.opset_imports.get("")
+    ops = _count_ops(model)
+    # A Core ML file runs as it was saved; any other would be folded first.
+    saved = placement(path, model) if coreml else None
+    canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
+    inputs, outputs = input_specs(model), output_specs(model)
+    parameters = sum(tensor.size for tensor in weights(model))
+    report = fold(model)
+    return Inspection(
+        path,
+        "coreml" if coreml else "pt2" if path.suffix.lower() == ".pt2" else "onnx",
+        opset,
+        inputs,
+        outputs,
+        class_names(model),
+        parameters,
+        ops,
+        _count_ops(model),
+        report.norms,
+        report.merged_branches,
+        saved or placement(path, model),
+    )
+
+
+def _count_ops(model: ir.Model) -> dict[str, int]:
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    nodes = (node for body in bodies for node in body.all_nodes())
+    names = (f"{node.domain}.{node.op_type}" if node.domain else node.op_type for node in nodes)
+    return dict(Counter(names).most_common())

@@ -1,0 +1,167 @@
+"""What `adapt` and `train` share: opening a model and its samples, and writing the result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.jobs.convert import check_outputs, export
+from normfold.converter.jobs.verify import Shape, as_shapes
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.pipeline.reports import ConversionReport, Precision
+from normfold.converter.targets.coreml.prepare import prepare
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.files import StrPath
+from normfold.runtime.engines.emulation import HALVES, retype, uses_half
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.onnx.read import data_files
+from normfold.runtime.formats.table import is_coreml, read_model
+from normfold.runtime.graph.interface import Array, input_specs
+from normfold.runtime.graph.values import constant, initializer_to_input, label
+from normfold.runtime.samples.generated import Shapes, resolve_shapes
+from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.read import SampleSource, read_samples
+from normfold.runtime.samples.rows import LazyRows
+from normfold.runtime.training.buffers import return_freed_memory
+from normfold.runtime.training.dataset import Dataset
+from normfold.runtime.training.parameters import is_norm, own_norms, own_weights, store
+from normfold.runtime.training.tape import operands
+
+CHECKED_SAMPLES = 16
+RANGED_SAMPLES = 256
+"""Float16 output is checked on more samples, since they also give its ranges."""
+
+_TO_FLOAT32 = dict.fromkeys((*HALVES, ir.DataType.DOUBLE), ir.DataType.FLOAT)
+
+
+@dataclass(frozen=True)
+class Saving:
+    shape: Shape | None = None
+    precision: Precision | None = None
+    keep_norms: bool = False
+    check: bool = True
+
+
+class Job:
+    """`model` keeps the source's interface and types; the work is done on copies of it."""
+
+    def __init__(
+        self,
+        source: StrPath,
+        outputs: Sequence[StrPath],
+        inputs: SampleSource,
+        images: ImageOptions | None,
+        saving: Saving,
+    ) -> None:
+        if saving.precision not in (None, "fp32", "fp16"):
+            raise NormfoldError(f"The precision is fp32 or fp16, not '{saving.precision}'.")
+        self.source, self._saving = Path(source), saving
+        self.model = read_model(source)
+        self.files = [source, inputs, *data_files(self.model)]
+        self.paths = check_outputs(outputs, self.files)
+        self._shapes: Shapes = resolve_shapes(as_shapes(saving.shape), input_specs(self.model))
+        canonicalise(self.model, self._shapes)
+        if saving.precision == "fp32":
+            retype(self.model, _TO_FLOAT32)
+        if any(map(is_coreml, self.paths)):  # What Core ML refuses is known before the work.
+            trial = self.model.clone()
+            retype(trial, _TO_FLOAT32)
+            prepare(trial, CoreMLOptions())
+
+        self.norms = own_norms(self.model.graph)
+        everywhere = (node for graph in self.model.graphs() for node in graph if is_norm(node))
+        self._skipped = [label(node) for node in everywhere if node not in self.norms]
+        self.warnings = []
+        if self._skipped:
+            self.warnings.append(
+                f"{len(self._skipped)} of the norms, such as '{self._skipped[0]}', stay as they "
+                "are: they use no stored statistics, or lie inside a branch or loop."
+            )
+        specs = input_specs(self.model)
+        self.data = Dataset(specs, read_samples(inputs, specs, images))
+
+    def require_norms(self) -> None:
+        if self.norms:
+            return
+        if self._skipped:
+            raise NormfoldError(f"No norm of '{self.source}' can be tuned. {self.warnings[0]}")
+        raise NormfoldError(
+            f"'{self.source}' has no batch norms: if it had any, they are already folded. Use the "
+            "model from before folding (`normfold convert --keep-norms` keeps them), or "
+            "`normfold train --params all` with labelled samples."
+        )
+
+    def parameters(self, weights: bool) -> dict[str, Array]:
+        """The norms' vectors and, with `weights`, all other weights, by name."""
+        values = [value for node in self.norms for value in operands(node)[1:]]
+        values += own_weights(self.model.graph) if weights else []
+        arrays = {str(value.name): constant(value) for value in values}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def working_copy(self, parameters: Mapping[str, Array], outputs: Sequence[str]) -> ir.Model:
+        """A float32 model of fixed shapes that computes the named tensors and no more.
+
+        Its parameters are inputs, so that none is folded away as a constant.
+        """
+        model = self.model.clone()
+        graph = model.graph
+        for name in parameters:
+            initializer_to_input(graph, name)
+        known = {value.name: value for node in graph for value in node.outputs}
+        graph.outputs[:] = [known[name] for name in outputs]
+        for value in graph.outputs:
+            value.shape = None
+        retype(model, _TO_FLOAT32)
+        canonicalise(model, self.data.shapes)
+
+        made = (value for node in graph for value in node.outputs if value.name)
+        if vague := [v for v in made if v.shape is None or not v.shape.is_static()]:
+            # Where inference cannot tell, one run does.
+            feeds = {**self.data.first_run, **parameters}
+            feeds = {s.name: feeds[s.name].astype(s.dtype) for s in input_specs(model)}
+            found = exact_runner(model, extra_outputs=[str(v.name) for v in vague])(feeds)
+            for value in vague:
+                if isinstance(array := found[str(value.name)], np.ndarray):
+                    value.shape = ir.Shape(array.shape)
+                    value.dtype = ir.DataType.from_numpy(array.dtype)
+        return model
+
+    def store(self, parameters: Mapping[str, Array]) -> None:
+        store(self.model.graph, parameters)
+        return_freed_memory()
+
+    def write(self, parameters: Mapping[str, Array]) -> ConversionReport:
+        """Save the model with these parameters, and check each file against it on some samples."""
+        self.store(parameters)
+        saving, report = self._saving, ConversionReport(warnings=list(self.warnings))
+        # ONNX keeps its norms, so that it can be tuned again.
+        for coreml in dict.fromkeys(map(is_coreml, self.paths)):
+            half = saving.precision == "fp16" or (coreml and saving.precision is None)
+            half |= uses_half(self.model)
+            written = export(
+                self.model,
+                [path for path in self.paths if is_coreml(path) == coreml],
+                inputs=self._some_samples(RANGED_SAMPLES if half else CHECKED_SAMPLES),
+                precision=saving.precision,
+                keep_norms=saving.keep_norms or not coreml,
+                check=saving.check,
+            )
+            report.outputs += written.outputs
+            report.notes += written.notes
+            report.warnings += written.warnings
+        report.written = True
+        return report
+
+    def _some_samples(self, count: int) -> dict[str, LazyRows | Array]:
+        data = self.data
+        picked = np.random.default_rng(0).permutation(data.count)[:count]
+
+        def subset(name: str) -> LazyRows:
+            rows = data.rows[name]
+            sizes, dtype = (len(picked), *rows.shape[1:]), data.first_run[name].dtype
+            return LazyRows(sizes, dtype, lambda wanted: rows[picked[wanted]])
+
+        return {name: subset(name) for name in data.rows} | data.common

@@ -1,0 +1,1 @@
+"""Passes: a graph and a small context in, a report out."""

@@ -1,0 +1,87 @@
+"""One pass in graph order that upgrades, simplifies, types and, if it can, computes each node.
+
+Each node needs only what is known of its inputs, so one pass is enough. onnx_ir's passes for
+shapes, identities and dead nodes each take the whole model, and would have to be repeated once
+for every size computed from another: in a transformer, once a layer.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from normfold.converter.passes.canonical.constants import evaluate
+from normfold.converter.passes.canonical.opsets import upgrade
+from normfold.converter.passes.canonical.peephole import SHORTCUTS, certain_branch
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.edits import alias, discard, is_read, op, subgraphs
+from normfold.runtime.graph.inference import ShapeError, Sizes, infer, rank_only
+from normfold.runtime.graph.values import OPSET, add_constant, label
+
+
+@dataclass
+class Sweep:
+    opset: int
+    """That of the source."""
+    growth: int
+    strict: ir.Graph | None
+    """The graph in which a shape that does not fit is the user's error, not an unknown."""
+    sizes: Sizes = field(default_factory=dict)
+    visited: set[ir.Node] = field(default_factory=set)
+
+    def run(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            if value.const_value is not None and not value.is_graph_input():
+                value.type = ir.TensorType(value.const_value.dtype)
+                value.shape = ir.Shape(value.const_value.shape.numpy())
+        for node in list(graph):
+            if node.graph is not None:
+                self._visit(node, self.opset)
+        self._visit_new(lambda: graph.outputs)
+        discard([value for node in graph for value in node.outputs])
+        discard(list(graph.initializers.values()))
+
+    def _visit_new(self, values: Callable[[], Sequence[ir.Value | None]]) -> None:
+        """Nodes that an edit made are visited when their results are first needed."""
+        for slot in range(len(values())):
+            while (value := values()[slot]) and (node := value.producer()):
+                if node in self.visited:
+                    break
+                self._visit(node, max(self.opset, OPSET))
+
+    def _visit(self, node: ir.Node, opset: int) -> None:
+        self.visited.add(node)
+        if not any(map(is_read, node.outputs)):
+            discard(node.outputs)
+            return
+        self._visit_new(lambda: node.inputs)
+        certain = certain_branch(node)
+        for inner in subgraphs(node) if certain is None else [certain]:
+            for value in inner.inputs:
+                value.shape = rank_only(value.shape)  # A loop may change them each time round.
+            self.run(inner)
+        upgrade(node, opset)
+        self._visit_new(lambda: node.inputs)
+        if node.graph is not None and (shortcut := SHORTCUTS.get(op(node) or "")):
+            shortcut(node)
+            self._visit_new(lambda: node.inputs)
+        if node.graph is not None:
+            self._compute(node, max(opset, OPSET))
+
+    def _compute(self, node: ir.Node, opset: int) -> None:
+        graph = node.graph
+        assert graph is not None
+        try:
+            infer(node, opset, self.sizes)
+        except ShapeError as error:
+            if graph is self.strict:
+                raise NormfoldError(
+                    f"With these input shapes node '{label(node)}' ({node.op_type}) cannot run: "
+                    f"{error}. Give --shape sizes that the model accepts."
+                ) from error
+            return
+        if op(node) != "Identity" and (arrays := evaluate(node, opset, self.sizes, self.growth)):
+            for value, array in zip(node.outputs, arrays, strict=True):
+                if is_read(value):
+                    name = f"{value.name}.value" if value.is_graph_output() else str(value.name)
+                    alias(value, add_constant(graph, name, array))

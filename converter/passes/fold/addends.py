@@ -1,0 +1,117 @@
+"""Reading the operands of a sum as branches: linear maps of a tensor, each scaled and shifted."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from normfold.converter.passes.fold.affine import Affine, Refusal
+from normfold.converter.passes.fold.carry import shape_of
+from normfold.converter.passes.fold.layers import LAYERS
+from normfold.converter.passes.fold.quantised import Quantised
+from normfold.converter.passes.fold.state import State, only_reader
+from normfold.runtime.graph.edits import op
+
+_DEEPEST = 32
+
+
+@dataclass(frozen=True)
+class Branch:
+    """affine(node(source)), where no node means the identity."""
+
+    source: ir.Value
+    node: ir.Node | None
+    affine: Affine
+    first: "Branch | None" = None
+    """A 1×1 convolution between the source and the node."""
+
+
+@dataclass(frozen=True)
+class Addend:
+    """One signed operand of a sum, as branches of one source. `inner` holds all its nodes."""
+
+    value: ir.Value
+    negative: bool
+    branches: list[Branch]
+    inner: list[ir.Node]
+
+
+def is_sum(state: State, node: ir.Node | None) -> bool:
+    return op(node) in ("Add", "Sub", "Sum") and node not in state.steps
+
+
+def _private(value: ir.Value) -> ir.Node | None:
+    """The producer of a tensor, if it can go with the tensor's only reader."""
+    return value.producer() if only_reader(value) else None
+
+
+def flatten(state: State, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]], list[ir.Node]]:
+    """The operands of nested sums, each with whether it is subtracted; and those sums."""
+    operands = []
+    sums: list[ir.Node] = []
+    stack = [(root.outputs[0], False)]
+    while stack:
+        value, negative = stack.pop()
+        node = _private(value) if sums else root
+        if node is not None and is_sum(state, node):
+            sums.append(node)
+            signs = (
+                [negative, not negative] if node.op_type == "Sub" else [negative] * len(node.inputs)
+            )
+            stack += reversed([(v, sign) for v, sign in zip(node.inputs, signs, strict=True) if v])
+        else:
+            operands.append((value, negative))
+    return operands, sums
+
+
+def read_addend(state: State, value: ir.Value, negative: bool, depth: int = 0) -> Addend:
+    rank, node = len(shape_of(value)), _private(value)
+    sign = Affine.of(-1.0 if negative else 1.0, 0.0, rank)
+    itself = Addend(value, negative, [Branch(value, None, sign)], [])
+    if node is None or depth > _DEEPEST:
+        return itself
+    if (step := state.steps.get(node)) is not None:
+        below, after = read_addend(state, step.x, False, depth + 1), step.affine.then(sign)
+        first, *rest = below.branches  # The shift is added once, and the scale goes to all.
+        branches = [replace(first, affine=first.affine.then(after))]
+        branches += [replace(b, affine=b.affine.then(after.without_shift())) for b in rest]
+        return Addend(value, negative, branches, [node, *below.inner])
+    if is_sum(state, node):
+        operands, sums = flatten(state, node)
+        parts = [read_addend(state, v, minus != negative, depth + 4) for v, minus in operands]
+        branches = [branch for part in parts for branch in part.branches]
+        if len({branch.source for branch in branches}) > 1:
+            return itself
+        return Addend(value, negative, branches, sums + [n for part in parts for n in part.inner])
+    if (source := _source(state, node)) is None:
+        return itself
+    if op(node) in ("Conv", "AveragePool") and _private(source) and source.shape is not None:
+        below = read_addend(state, source, False, depth + 8)
+        if len(below.branches) == 1 and _is_pointwise(state, first := below.branches[0]):
+            chain = Branch(first.source, node, sign, first)
+            return Addend(value, negative, [chain], [node, *below.inner])
+    return Addend(value, negative, [Branch(source, node, sign)], [node])
+
+
+def _is_pointwise(state: State, branch: Branch) -> bool:
+    node = branch.node
+    if node is None or op(node) != "Conv" or branch.first is not None:
+        return False
+    return {*state.layer(node).taps, *node.attributes.get_ints("strides", ())} == {1}
+
+
+def _source(state: State, node: ir.Node) -> ir.Value | None:
+    """The input of a node that is a linear map with plain, constant weights."""
+    if op(node) == "AveragePool":
+        attributes = node.attributes
+        unpadded = not any(attributes.get_ints("pads", ()))
+        unpadded &= not attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
+        uniform = unpadded or attributes.get_int("count_include_pad", 0) != 0
+        return node.inputs[0] if uniform and not attributes.get_int("ceil_mode", 0) else None
+    if op(node) not in LAYERS:
+        return None
+    try:
+        layer = state.layer(node)
+    except Refusal:
+        return None
+    plain = not isinstance(layer.stored, Quantised) and layer.bias.ndim == 1
+    return layer.x if plain and layer.in_axis == layer.out_axis else None

@@ -1,0 +1,48 @@
+"""Arithmetic that belongs to a layer norm or a tanh GELU, as opsets before 17 and 20 spell them.
+
+Runtimes fuse these spellings into one kernel, but only while they are whole. Folding their
+constants away is exact, yet made a transformer block 3% and 15% slower on ONNX Runtime.
+"""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from normfold.converter.passes.fold.state import only_reader
+from normfold.converter.passes.fold.steps import Step
+from normfold.runtime.graph.edits import op
+
+
+def is_idiom(step: Step) -> bool:
+    return _is_layer_norm_gain(step) or _is_gelu_half(step)
+
+
+def _is_layer_norm_gain(step: Step) -> bool:
+    """The gamma and the beta of  x / sqrt(…) · gamma + beta."""
+    kind, before = op(step.node), step.x.producer()
+    scaling = step.node if kind == "Mul" else before if kind == "Add" else None
+    if scaling is None or op(scaling) != "Mul" or not any(map(_is_constant, scaling.inputs)):
+        return False
+    return _follows(scaling, "Sqrt", ("Cast", "Div", "Mul", "Reciprocal"), 3)
+
+
+def _is_gelu_half(step: Step) -> bool:
+    """The factor of  0.5 · x · (1 + tanh(…)),  however the product is grouped."""
+    if op(step.node) != "Mul" or step.affine.axes or step.affine.scale.item() != 0.5:
+        return False
+    gate = only_reader(step.y)
+    return _follows(gate if gate and op(gate) == "Mul" else step.node, "Tanh", ("Add", "Mul"), 2)
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.is_initializer()
+
+
+def _follows(node: ir.Node, kind: str, between: Collection[str], most: int) -> bool:
+    """Whether an op of that kind leads to the node through one to `most` ops of `between`."""
+    return any(
+        any(op(source) == kind for source in before.predecessors())
+        or (most > 1 and _follows(before, kind, between, most - 1))
+        for before in node.predecessors()
+        if op(before) in between
+    )

@@ -1,0 +1,79 @@
+"""Weights that are stored as integers, behind a DequantizeLinear node."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.passes.fold.affine import Reals, too_large
+from normfold.runtime.graph.edits import insert, maker, op, operand
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import add_constant, constant
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """real = (codes − zero) · scale. `axis` is None where one scale serves the whole tensor."""
+
+    node: ir.Node
+    codes: Array
+    scale: Array
+    zero: Array
+    axis: int | None
+
+    def dequantised(self) -> Reals:
+        shape = [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
+        steps = self.codes.astype(np.float64) - self.zero.astype(np.float64).reshape(shape)
+        return np.asarray(steps * self.scale.astype(np.float64).reshape(shape))
+
+    def require_fit(self, factors: Reals) -> None:
+        scale = np.abs(self.scale.astype(np.float64) * factors)[factors != 0]
+        dtype = ir.DataType.from_numpy(self.scale.dtype)
+        if not ((scale >= float(dtype.tiny)) & (scale <= float(dtype.max))).all():
+            raise too_large(dtype)
+
+    def write(self, before: ir.Node, factors: Reals, axis: int, name: str) -> ir.Value:
+        """A new DequantizeLinear, whose slices along `axis` are `factors` times as large.
+
+        Many back ends want positive scales, so zeros and signs go to the codes where they can.
+        """
+        codes = np.moveaxis(self.codes, axis, 0).astype(np.int64)
+        zero = np.broadcast_to(self.zero, factors.shape)
+        middle = zero.astype(np.int64).reshape(-1, *[1] * (codes.ndim - 1))
+        mirrored = 2 * middle - codes
+        exact = mirrored.astype(self.codes.dtype).astype(np.int64) == mirrored
+        flip = (factors < 0) & exact.reshape(len(codes), -1).all(axis=1)
+        codes[flip], codes[factors == 0] = mirrored[flip], middle[factors == 0]
+        factors = np.where(factors == 0, 1.0, np.where(flip, -factors, factors))
+        graph = before.graph
+        assert graph is not None
+        arrays = {
+            "codes": np.moveaxis(codes, 0, axis).astype(self.codes.dtype),
+            "scale": (self.scale.astype(np.float64) * factors).astype(self.scale.dtype),
+            "zero": zero,
+        }
+        inputs = [add_constant(graph, f"{name}.{role}", array) for role, array in arrays.items()]
+        attributes = {**self.node.attributes, "axis": axis}
+        return insert(before, "DequantizeLinear", inputs, name, attributes, self.node.outputs[0])
+
+
+def read_quantised(value: ir.Value | None) -> Quantised | None:
+    node = maker(value)
+    if (
+        node is None
+        or op(node) != "DequantizeLinear"
+        or node.attributes.get_int("block_size", 0) > 0
+    ):
+        return None
+    codes, scale, given = constant(node.inputs[0]), constant(node.inputs[1]), operand(node, 2)
+    if codes is None or scale is None or not ir.DataType.from_numpy(codes.dtype).is_integer():
+        return None
+    zero = np.zeros(scale.shape, codes.dtype) if given is None else constant(given)
+    if zero is None or zero.size != scale.size:
+        return None
+    if scale.size == 1:
+        return Quantised(node, codes, scale.reshape(()), zero.reshape(()), None)
+    axis = node.attributes.get_int("axis", 1)
+    if not -codes.ndim <= axis < codes.ndim or scale.shape != (codes.shape[axis],):
+        return None
+    return Quantised(node, codes, scale, zero.ravel(), axis % codes.ndim)

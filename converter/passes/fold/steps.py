@@ -1,0 +1,189 @@
+"""Reading a node as a scale and shift: a norm, or arithmetic with a constant."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.passes.fold.affine import Affine, Reals, require_fit, too_large
+from normfold.converter.passes.fold.statistics import ROLES, Statistics, read_statistics
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.edits import insert, op, set_inputs, supersede
+from normfold.runtime.graph.values import add_constant, constant, label
+
+_LARGEST = 1 << 22
+"""Constants with more elements are tables or masks, not parameters of a norm."""
+
+_ARITHMETIC: dict[
+    tuple[str | None, int], Callable[[Reals], tuple[Reals | float, Reals | float]]
+] = {
+    # (op, slot of the tensor): constant -> (scale, shift)
+    ("Add", 0): lambda c: (1.0, c),
+    ("Add", 1): lambda c: (1.0, c),
+    ("Sub", 0): lambda c: (1.0, -c),
+    ("Sub", 1): lambda c: (-1.0, c),
+    ("Mul", 0): lambda c: (c, 0.0),
+    ("Mul", 1): lambda c: (c, 0.0),
+    ("Div", 0): lambda c: (1 / c, 0.0),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node that computes `affine` of its input in `slot`."""
+
+    node: ir.Node
+    slot: int
+    affine: Affine
+    statistics: Statistics | None = None
+    """Those of a BatchNormalization."""
+    written: bool = True
+    """False while the node does not yet compute what the step says."""
+    as_convolution: bool = False
+
+    @property
+    def x(self) -> ir.Value:
+        value = self.node.inputs[self.slot]
+        assert value is not None
+        return value
+
+    @property
+    def y(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether it looks made for very large inputs, which even tiny weights matter to."""
+        stats = self.statistics
+        factors = np.abs(self.affine.scale) if stats is None else 1 / stats.deviation
+        return bool(((factors > 0) & (factors < 1e-2)).any())
+
+    def followed_by(self, after: Affine) -> "Step":
+        """A norm that also applies `after`. Only gamma and beta change."""
+        stats = self.statistics
+        assert stats is not None
+        scale, shift = after.along(1, len(stats.gamma))
+        stats = replace(stats, gamma=scale * stats.gamma, beta=scale * stats.beta + shift)
+        return self._with(stats, self.affine.then(after))
+
+    def preceded_by(self, before: Affine) -> "Step":
+        """A norm that first applies `before`, with the statistics of its new input."""
+        stats, whole = self.statistics, before.then(self.affine)
+        assert stats is not None
+        scale, shift = before.along(1, len(stats.gamma))
+        divisor = np.where(scale == 0, 1.0, scale)
+        mean, variance = (stats.mean - shift) / divisor, stats.variance.clip(0) / divisor**2
+        # Rounded first, so that gamma and beta make up for it.
+        dtype = self._dtypes[-1]
+        require_fit(dtype, mean, variance)
+        mean, variance = (a.astype(dtype.numpy()).astype(np.float64) for a in (mean, variance))
+        stats = replace(stats, mean=mean, variance=variance)
+        if not (variance + stats.epsilon > 0).all():
+            raise too_large(dtype)
+        scale, shift = whole.along(1, len(mean))
+        stats = replace(stats, gamma=scale * stats.deviation, beta=shift + scale * mean)
+        return self._with(stats, whole)
+
+    @property
+    def _dtypes(self) -> list[ir.DataType]:
+        """Those of a norm's four parameters."""
+        return [value.dtype for value in self.node.inputs[1:] if value and value.dtype]
+
+    def _with(self, stats: Statistics, affine: Affine) -> "Step":
+        require_fit(self._dtypes[0], stats.gamma, stats.beta)
+        return replace(self, affine=affine, statistics=stats, written=False)
+
+
+def read_step(node: ir.Node) -> Step | str | None:
+    """The step that a node is; or, for a norm that is none, why not."""
+    if op(node) == "BatchNormalization":
+        return _read_norm(node)
+    if op(node) == "Neg" and (rank := _rank(node.inputs[0])) is not None:
+        return Step(node, 0, Affine.of(-1.0, 0.0, rank))
+    for slot in (0, 1):
+        if (read := _ARITHMETIC.get((op(node), slot))) is None:
+            continue
+        x, other = node.inputs[slot], node.inputs[1 - slot]
+        if x is None or other is None or (rank := _rank(x)) is None or x.const_value is not None:
+            continue
+        if other.const_value is None or not 0 < other.const_value.size <= _LARGEST:
+            continue
+        if (array := constant(other)) is None or _grows(x, array.shape):
+            continue
+        numbers = array.astype(np.float64)
+        if 1 < numbers.size == max(numbers.shape) and np.isnan(numbers).any():
+            raise NormfoldError(
+                f"Node '{label(node)}' ({node.op_type}) has a constant that is NaN in channel "
+                f"{np.isnan(numbers).argmax()}: a NaN parameter or a negative variance. "
+                "Export the model from a sound checkpoint."
+            )
+        with np.errstate(all="ignore"):
+            scale, shift = read(numbers)
+        if np.isfinite(scale).all() and np.isfinite(shift).all():
+            return Step(node, slot, Affine.of(scale, shift, rank))
+    return None
+
+
+def _rank(x: ir.Value | None) -> int | None:
+    """That of a tensor of reals."""
+    if x is None or x.shape is None or x.dtype is None or not x.dtype.is_floating_point():
+        return None
+    return len(x.shape)
+
+
+def _grows(x: ir.Value, shape: tuple[int, ...]) -> bool:
+    """Whether broadcasting with that shape could give a larger tensor than x."""
+    assert x.shape is not None
+    pairs = zip(reversed(shape), reversed(x.shape.dims), strict=False)
+    return len(shape) > len(x.shape) or any(size != 1 and size != had for size, had in pairs)
+
+
+def _read_norm(node: ir.Node) -> Step | str:
+    stats = read_statistics(node)
+    if isinstance(stats, str):
+        return stats
+    if (rank := _rank(node.inputs[0])) is None:
+        return "the rank of its input is not known"
+    scale = stats.gamma / stats.deviation
+    shape = (-1, *[1] * (rank - 2))
+    affine = Affine.of(scale.reshape(shape), (stats.beta - scale * stats.mean).reshape(shape), rank)
+    return Step(node, 0, affine, stats)
+
+
+def pending_step(before: ir.Node, x: ir.Value, affine: Affine, name: str) -> Step:
+    """A new step. A placeholder holds its place, so that it is rounded only if it stays."""
+    require_fit(x.dtype, affine.scale, affine.shift)
+    node = insert(before, "Identity", [x], name, like=x).producer()
+    assert node is not None
+    return Step(node, 0, affine, written=False)
+
+
+def write_step(step: Step) -> None:
+    node, x, y, affine = step.node, step.x, step.y, step.affine
+    graph, name = node.graph, label(node)
+    assert graph is not None and x.shape is not None
+    if (stats := step.statistics) is not None:
+        parameters = [
+            add_constant(graph, f"{name}.{role}", getattr(stats, role), old.dtype if old else None)
+            for role, old in zip(ROLES, node.inputs[1:], strict=True)
+        ]
+        set_inputs(node, [x, *parameters])
+        return
+    if step.as_convolution:
+        channels = x.shape[1]
+        assert isinstance(channels, int)
+        scale, shift = affine.along(1, channels)
+        kernel = scale.reshape(-1, *[1] * (affine.rank - 1))
+        weight = add_constant(graph, f"{name}.weight", kernel, x.dtype)
+        bias = add_constant(graph, f"{name}.bias", shift, x.dtype)
+        supersede(y, insert(node, "Conv", [x, weight, bias], name, {"group": channels}, like=x))
+        return
+    for op_type, role, numbers, needed in (
+        ("Mul", "scale", affine.scale, affine.scales or not affine.shifts),
+        ("Add", "shift", affine.shift, affine.shifts),
+    ):
+        if needed:
+            parameter = add_constant(graph, f"{name}.{role}", numbers, x.dtype)
+            x = insert(node, op_type, [x, parameter], f"{name}.{op_type}", like=x)
+    supersede(y, x)

@@ -1,0 +1,54 @@
+"""Which axis of a tensor holds its channels."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.graph.interface import Array
+
+
+class Channels(NamedTuple):
+    """The axis counts from the end, as broadcasting does, so that the rank need not be known."""
+
+    axis: int
+    size: int
+
+    def spread(self, numbers: Array) -> Array:
+        """One number a channel, shaped to broadcast against the tensor."""
+        if (numbers == numbers[0]).all():
+            return numbers[:1].reshape(())
+        return numbers.reshape(-1, *[1] * (-self.axis - 1))
+
+    def largest(self, operand: Array) -> Array:
+        """The largest magnitude that each channel meets in a constant broadcast against it."""
+        sizes = np.abs(operand, dtype=np.float64)
+        if sizes.ndim >= -self.axis and sizes.shape[self.axis] == self.size:
+            return np.asarray(np.moveaxis(sizes, self.axis, 0).reshape(self.size, -1).max(axis=1))
+        return np.full(self.size, sizes.max(initial=0))
+
+
+WHOLE = Channels(-1, 1)
+"""A tensor whose channels are not told apart."""
+
+
+def channels_on(axis: int, size: int | None) -> Channels:
+    return Channels(axis, size) if size is not None and size > 1 else WHOLE
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def extent(value: ir.Value | None, axis: int) -> int | None:
+    """The size of an axis, where it is fixed."""
+    if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):
+        return None
+    size = value.shape[axis]
+    return size if isinstance(size, int) and size >= 0 else None
+
+
+def usual_channels(value: ir.Value) -> Channels:
+    """The second axis, for a tensor of which nothing else is known."""
+    dimensions = rank(value) or 0
+    return channels_on(1 - dimensions, extent(value, 1))

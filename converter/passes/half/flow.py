@@ -1,0 +1,93 @@
+"""How a factor on one channel would travel through a graph."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from normfold.converter.passes.half.channel_maps import Link, needs_one_factor, trace_passage
+from normfold.converter.passes.half.channels import WHOLE, Channels, extent, rank, usual_channels
+from normfold.converter.passes.half.constants import SAMPLE_NORMS
+from normfold.converter.passes.half.layers import Layer, as_layer
+from normfold.converter.passes.half.operands import SIZE_READERS, is_float
+from normfold.runtime.graph.edits import is_read, op
+from normfold.runtime.graph.values import constant
+
+# These give the same result whatever one factor their first operand bears.
+_INDIFFERENT = (*SAMPLE_NORMS, "ArgMax", "ArgMin", "LpNormalization", "Sign")
+
+
+@dataclass
+class Flow:
+    """The computed float tensors of a graph, and the nodes that can cope with a factor on them.
+
+    The tensors in `uniform` must bear the same factor on every channel.
+    """
+
+    graph: ir.Graph
+    channels: dict[ir.Value, Channels] = field(default_factory=dict)
+    layers: dict[ir.Node, Layer] = field(default_factory=dict)
+    links: dict[ir.Node, list[Link]] = field(default_factory=dict)
+    uniform: set[ir.Value] = field(default_factory=set)
+    tolerant: set[tuple[ir.Node, int]] = field(default_factory=set)
+
+    def can_make(self, value: ir.Value) -> bool:
+        """Whether the tensor's producer can give it a factor."""
+        return value.producer() in self.layers or value.producer() in self.links
+
+    def strict_uses(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """The uses that need the tensor as it is."""
+        return [(user, slot) for user, slot in value.uses() if (user, slot) not in self.tolerant]
+
+    def is_pinned(self, value: ir.Value) -> bool:
+        """Whether a factor on the tensor takes a Mul of its own, to put on or to take off."""
+        return not self.can_make(value) or value.is_graph_output() or bool(self.strict_uses(value))
+
+
+def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> Flow:
+    flow = Flow(graph)
+    known = flow.channels
+    known.update({value: usual_channels(value) for value in graph.inputs if is_float(value)})
+    for node in graph:
+        if node not in untouchable:
+            _trace_node(flow, node)
+        for value in node.outputs:
+            if is_float(value) and value.name and value not in known and constant(value) is None:
+                known[value] = _inherited(value, node, known)
+    return flow
+
+
+def _trace_node(flow: Flow, node: ir.Node) -> None:
+    if (layer := as_layer(node, flow.channels)) is not None:
+        flow.layers[node] = layer
+        flow.channels[layer.target] = layer.gives
+        flow.tolerant.add((node, layer.slot))
+        if not layer.aligned:
+            flow.uniform.add(layer.source)
+        return
+    outputs, links = trace_passage(node, flow.channels)
+    if links:
+        flow.links[node] = links
+        flow.channels.update(outputs)
+        flow.tolerant.update((node, link.slot) for link in links)
+        if needs_one_factor(node):
+            flow.uniform.add(node.outputs[0])
+    elif node.op_type in SIZE_READERS:
+        flow.tolerant.add((node, 0))
+    elif _is_indifferent(node) and (x := node.inputs[0]) in flow.channels:
+        flow.tolerant.add((node, 0))
+        flow.uniform.add(x)
+
+
+def _is_indifferent(node: ir.Node) -> bool:
+    """A norm's further outputs, its statistics, would bear the factor."""
+    return op(node) in _INDIFFERENT and not any(map(is_read, node.outputs[1:]))
+
+
+def _inherited(value: ir.Value, node: ir.Node, known: dict[ir.Value, Channels]) -> Channels:
+    """Most ops leave the channels where they were."""
+    for x in node.inputs:
+        found = WHOLE if x is None else known.get(x, WHOLE)
+        if found != WHOLE and rank(x) == rank(value) and extent(value, found.axis) == found.size:
+            return found
+    return usual_channels(value)

@@ -1,0 +1,78 @@
+"""Attention masks: huge negative constants that only serve to zero an exponential."""
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.passes.half.constants import float_constants, replace_constant
+from normfold.converter.passes.half.operands import is_float
+from normfold.converter.passes.half.report import Repair
+from normfold.runtime.graph import lineage
+from normfold.runtime.graph.float16 import Peaks
+from normfold.runtime.graph.interface import Array
+from normfold.runtime.graph.values import constant, label
+
+MASK = 1e4
+"""As good as infinity beside scores up to `_LARGEST_SCORE`, and several can still be added up."""
+
+_LARGEST_SCORE = 1e3
+_EXPONENTIALS = ("Softmax", "Sigmoid", "Exp")
+_MOVERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Gather")
+_CARRIERS = ("Add", "Where", "Concat", "Tile", "Trilu", *_MOVERS)
+
+
+def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
+    """Shrink every mask to a size that float16 holds, and the peaks of the masked tensors too."""
+    masks = [
+        (node, slot, array, path)
+        for node in graph.all_nodes()
+        if node.op_type in (*_CARRIERS, "Mul") and not node.domain
+        for slot, array in float_constants(node)
+        if _is_mask(node, slot, array) and (path := _path_to_exponentials(node.outputs[0]))
+    ]
+    masked = {value for *_, path in masks for value in path}
+    repairs = []
+    for node, slot, array, path in masks:
+        scores = {x for value in path if (user := value.producer()) for x in user.inputs} - masked
+        if any(x in peaks and peaks[x].max() > _LARGEST_SCORE for x in scores):
+            continue
+        replace_constant(node, slot, np.maximum(array, -MASK))
+        for value in path:
+            lineage.replaced(value)
+            if value in peaks:
+                peaks[value] = np.full_like(peaks[value], MASK + _LARGEST_SCORE)
+        detail = f"a mask of {array.min():.3g} became {-MASK:.0f}, which hides as much"
+        repairs.append(Repair(label(node), "mask", detail, "none"))
+    return repairs
+
+
+def _is_mask(node: ir.Node, slot: int, array: Array) -> bool:
+    hidden = array < -2 * MASK
+    if not hidden.any() or np.abs(array[~hidden]).max(initial=0) > _LARGEST_SCORE:
+        return False
+    if node.op_type == "Mul":
+        return array.size == 1 and _holds_flags(node.inputs[1 - slot])
+    # Scores that are all moved down alike, or by different amounts, are not being hidden.
+    return (node.op_type != "Add" or not hidden.all()) and array[hidden].max() == array.min()
+
+
+def _holds_flags(value: ir.Value | None) -> bool:
+    """Whether a tensor is spelt as zeros and ones: a cast of booleans, or 1 - mask."""
+    if value is None or (node := value.producer()) is None:
+        return False
+    if node.op_type == "Sub":
+        return (one := constant(node.inputs[0])) is not None and bool((one == 1).all())
+    return node.op_type == "Cast" or (node.op_type in _MOVERS and _holds_flags(node.inputs[0]))
+
+
+def _path_to_exponentials(start: ir.Value) -> list[ir.Value]:
+    """The tensors that hold the mask; none unless every way from `start` ends in an exponential."""
+    path = [start]
+    for value in path:
+        if value.is_graph_output() or not is_float(value):
+            return []
+        for user in value.consumers():
+            if user.op_type in _CARRIERS:
+                path += [result for result in user.outputs if result not in path]
+            elif user.op_type not in (*_EXPONENTIALS, "Shape"):
+                return []
+    return path

@@ -1,0 +1,180 @@
+"""Choosing a power of two for each channel, so that every tensor and weight suits float16.
+
+Links tie channels into *strands* that must share a factor: a channel of a residual stream, from
+each layer that adds to it to each that reads it. Linked tensors form a *region*.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.passes.half.flow import Flow
+from normfold.converter.passes.half.sensitivity import (
+    Needs,
+    range_fault,
+    underflow_loss,
+    weight_fault,
+)
+from normfold.runtime.graph.float16 import (
+    ACCUMULATOR_LIMIT,
+    FREE_HEADROOM,
+    FREE_LOSS,
+    SMALLEST,
+    Peaks,
+    ceiling,
+)
+from normfold.runtime.graph.interface import Array
+
+_MIDDLE = 3
+"""A rescaled channel peaks near 2^3, about as far from overflow as from losing precision."""
+
+_ALIKE = 8  # Strands that want powers this close share one.
+_HALF_POWER, _SINGLE_POWER = 14, 120  # The factors that float16 and float32 hold.
+_STRAND_CEILING, _STRAND_FLOOR = ACCUMULATOR_LIMIT / FREE_HEADROOM, SMALLEST / FREE_LOSS
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Region:
+    """`powers` holds the power of two for each channel of each tensor, in graph order."""
+
+    powers: dict[ir.Value, Array]
+    cause: str
+
+
+def plan_regions(flow: Flow, peaks: Peaks, needs: Needs) -> list[Region]:
+    """The regions that need rescaling and gain by it."""
+    if not flow.channels:
+        return []
+    strands = _Strands(flow, peaks, needs)
+    troubled = np.zeros(strands.count, bool)
+    causes: dict[int, str] = {}
+    for value, ids in strands.of.items():
+        if value not in peaks:
+            continue
+        peak, need = strands.peak_of(value), needs[value]
+        urgent = range_fault(peak, need, ceiling(value))
+        high = peak * FREE_HEADROOM > ceiling(value)
+        low = underflow_loss(peak, need) > FREE_LOSS
+        found = ids[(high | low) & (bool(urgent) | ~strands.pinned[ids])]
+        if found.size:
+            troubled[found] = True
+            size = f"reaches {peak.max():.3g}" if high.any() else f"falls to {peak[low].max():.3g}"
+            causes.setdefault(strands.region[value], f"'{value.name}' {size}")
+
+    powers = strands.choose(troubled)
+    for _ in range(_ROUNDS):  # Moving one region can push the weights next to it out of range.
+        before = troubled.copy()
+        for layer in flow.layers.values():
+            ends = strands.of[layer.source], strands.of[layer.target]
+            if fault := weight_fault(layer, peaks, needs, *(powers[ids] for ids in ends)):
+                ids = np.concatenate(ends)
+                ids = ids[~before[ids] & (np.abs(strands.ideal[ids] - powers[ids]) > _ALIKE / 2)]
+                troubled[ids if strands.pinned[ids].all() else ids[~strands.pinned[ids]]] = True
+                for value in (layer.source, layer.target):
+                    causes.setdefault(strands.region[value], fault)
+        if (troubled == before).all():
+            break
+        powers = strands.choose(troubled)
+
+    regions = []
+    for number, values in strands.members.items():
+        moved = {v: powers[strands.of[v]] for v in values if powers[strands.of[v]].any()}
+        if moved and _saves_float32_ops(list(moved), flow, peaks, needs):
+            regions.append(Region(moved, causes[number]))
+    return regions
+
+
+def _saves_float32_ops(values: list[ir.Value], flow: Flow, peaks: Peaks, needs: Needs) -> bool:
+    """Where a pinned tensor does not fit, the Mul next to it is one more float32 op."""
+    unfit = [v for v in values if v in peaks and range_fault(peaks[v], needs[v], ceiling(v))]
+    added = sum(flow.is_pinned(value) for value in unfit)
+    touching = {node for value in unfit for node in (value.producer(), *value.consumers())}
+    saved = [node for node in touching if node in flow.layers or node in flow.links]
+    # At an equal count, a Mul in float32 is still cheaper than a layer.
+    return not unfit or added < len(saved) + any(node in flow.layers for node in saved)
+
+
+class _Strands:
+    """Arrays with one entry a strand; `of` gives the strand of each channel of a tensor."""
+
+    def __init__(self, flow: Flow, peaks: Peaks, needs: Needs) -> None:
+        self._flow, self._peaks = flow, peaks
+        self.of = _tie_channels(flow)
+        self.count = 1 + max(int(ids.max()) for ids in self.of.values())
+        self.region = _tie_tensors(flow)
+        self.members: dict[int, list[ir.Value]] = {}
+        self.pinned = np.zeros(self.count, bool)
+        peak, need = np.zeros(self.count), np.full(self.count, np.inf)
+        for value, ids in self.of.items():
+            self.members.setdefault(self.region[value], []).append(value)
+            self.pinned[ids] |= flow.is_pinned(value)
+            np.minimum.at(need, ids, needs[value])
+            if value in peaks:
+                np.maximum.at(peak, ids, self.peak_of(value))
+        need = np.where(np.isfinite(need), need, peak)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            centre = (np.log2(np.maximum(peak, need)) + np.log2(need)) / 2
+            self.ideal = np.where(np.isfinite(centre), np.round(_MIDDLE - centre), np.nan)
+            self._highest = np.floor(np.log2(_STRAND_CEILING / peak))
+            self._lowest = np.ceil(np.log2(_STRAND_FLOOR / need))
+
+    def peak_of(self, value: ir.Value) -> Array:
+        """A layer's sum may be as large as its bias before the two cancel."""
+        producer = value.producer()
+        layer = None if producer is None else self._flow.layers.get(producer)
+        return self._peaks[value] if layer is None else np.maximum(self._peaks[value], layer.bias())
+
+    def choose(self, troubled: Array) -> Array:
+        """Powers that bring the troubled strands to the middle of float16's range."""
+        powers = np.where(troubled, np.nan_to_num(self.ideal), 0)
+        for values in self.members.values():
+            ids = np.unique(np.concatenate([self.of[value] for value in values]))
+            if not troubled[ids].any():
+                continue
+            # Channels of one size move together: those quiet so far may be loud on other data.
+            movable = ids[troubled[ids] | ~self.pinned[ids]]
+            wanted = self.ideal[movable][~np.isnan(self.ideal[movable])]
+            if wanted.size and np.ptp(wanted) <= _ALIKE:
+                powers[movable] = wanted.min()
+            if self.pinned[movable].any():  # Let the Mul at the pin be float16 too.
+                held = np.clip(powers[movable], -_HALF_POWER, _HALF_POWER)
+                low, high = self._lowest[movable], self._highest[movable]
+                if ((low <= held) & (held <= high)).all():
+                    powers[movable] = held
+        powers = np.where(powers != 0, np.minimum(powers, self._highest), 0)
+        return np.asarray(np.clip(powers, -_SINGLE_POWER, _SINGLE_POWER), np.int32)
+
+
+def _tie_channels(flow: Flow) -> dict[ir.Value, Array]:
+    ends = np.cumsum([channels.size for channels in flow.channels.values()])
+    ids = dict(zip(flow.channels, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+    pairs = [np.broadcast_arrays(ids[value], ids[value][0]) for value in flow.uniform]
+    for links in flow.links.values():
+        for link in links:
+            sources, targets = ids[link.source][link.sources], ids[link.target][link.targets]
+            if not link.paired:
+                sources, targets = np.concatenate([sources, targets]), targets[:1]
+            pairs.append(np.broadcast_arrays(sources, targets))
+    labels = _components(int(ends[-1]), np.concatenate([np.zeros((2, 0), int), *pairs], axis=1))
+    return {value: labels[own] for value, own in ids.items()}
+
+
+def _tie_tensors(flow: Flow) -> dict[ir.Value, int]:
+    ids = {value: number for number, value in enumerate(flow.channels)}
+    pairs = [
+        (ids[link.source], ids[link.target]) for links in flow.links.values() for link in links
+    ]
+    labels = _components(len(ids), np.array(pairs, int).reshape(-1, 2).T)
+    return dict(zip(ids, labels.tolist(), strict=True))
+
+
+def _components(count: int, pairs: Array) -> Array:
+    """Number the connected components of a graph whose edges are the columns of `pairs`."""
+    labels = np.arange(count)
+    while ((ends := labels[pairs])[0] != ends[1]).any():
+        np.minimum.at(labels, ends.max(axis=0), ends.min(axis=0))
+        while (labels != (jumped := labels[labels])).any():
+            labels = jumped
+    return np.unique(labels, return_inverse=True)[1]

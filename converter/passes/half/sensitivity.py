@@ -1,0 +1,127 @@
+"""Which small numbers matter.
+
+Trained networks are full of channels that are nearly zero and do nothing. A channel only needs
+protecting from underflow if later layers magnify it. Its *need* is the magnitude beside which its
+errors are to be judged: its own peak if it counts in full, and more the less it counts.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.passes.half.channel_maps import PRODUCTS, Link
+from normfold.converter.passes.half.flow import Flow
+from normfold.converter.passes.half.layers import Layer
+from normfold.runtime.graph.float16 import COSTLY_HEADROOM, COSTLY_LOSS, LARGEST, SMALLEST, Peaks
+from normfold.runtime.graph.interface import Array
+
+Needs = dict[ir.Value, Array]
+
+ACTIVATIONS = ("Celu", "Elu", "Gelu", "HardSwish", "Mish", "Selu", "Softplus", "Swish")
+"""Elementwise ops whose slope is about 1 at most, and whose results grow like their operand."""
+
+_GENTLE = (*ACTIVATIONS, "Erf", "HardSigmoid", "Sigmoid", "Softsign", "Tanh")
+_ABSOLUTE = ("Softmax", "LogSoftmax", "Exp", "Cos")  # An error in x is a relative error in these.
+
+# Needs drift upwards a little at each layer. Only a tensor this far below its need is unimportant.
+_NEGLIGIBLE = 32
+_WEIGHT_LOSS = 2.0**-11
+
+
+def find_needs(flow: Flow, peaks: Peaks) -> Needs:
+    """Work back from the outputs. A tensor that nothing depends on has an infinite need."""
+    needs = {value: np.full(found.size, np.inf) for value, found in flow.channels.items()}
+
+    def in_full(value: ir.Value, at_least: float = 0.0) -> None:
+        if value in peaks and (size := max(peaks[value].max(), at_least)) > 0:
+            needs[value] = np.minimum(needs[value], size)
+
+    def settle(value: ir.Value) -> None:
+        if value.is_graph_output() or any(u.graph is not flow.graph for u in value.consumers()):
+            in_full(value)
+        if value in peaks:
+            need, largest = needs[value], peaks[value].max()
+            need = np.where(need < _NEGLIGIBLE * largest, np.minimum(need, largest), need)
+            needs[value] = np.maximum(need, peaks[value])
+
+    for node in reversed(flow.graph):
+        results = [value for value in node.outputs if value in needs]
+        for value in results:
+            settle(value)
+        operands = {slot: x for slot, x in enumerate(node.inputs) if x in needs}
+        if all(value in peaks for value in results):
+            if (layer := flow.layers.get(node)) is not None:
+                x = operands.pop(layer.slot)
+                needs[x] = np.minimum(needs[x], _need_of_layer(layer, needs[layer.target]))
+            for link in flow.links.get(node, ()):
+                operands.pop(link.slot, None)
+                _pass_back(node, link, needs, peaks)
+            gentle = node.op_type in _GENTLE and 0 in operands
+            if gentle and flow.channels[operands[0]] == flow.channels[results[0]]:
+                x = operands.pop(0)
+                needs[x] = np.minimum(needs[x], needs[results[0]])
+        if node.op_type not in ("Shape", "Size"):
+            for x in operands.values():
+                in_full(x, float(node.op_type in _ABSOLUTE))
+    for value in flow.graph.inputs:
+        if value in needs:
+            settle(value)
+    return needs
+
+
+def _need_of_layer(layer: Layer, need: Array) -> Array:
+    """Errors in all the inputs add up in an output: 1/need_i² = n mean_o(w_oi² / need_o²)."""
+    groups, outputs, inputs, _ = layer.weights.shape
+    with np.errstate(all="ignore"):
+        weight = np.einsum("goi,go->gi", layer.power(), need.reshape(groups, outputs) ** -2.0)
+        result = np.nan_to_num(weight.ravel() * inputs / outputs) ** -0.5
+    return np.asarray(result if layer.aligned else result.min())
+
+
+def _pass_back(node: ir.Node, link: Link, needs: Needs, peaks: Peaks) -> None:
+    need = needs[link.target][link.targets]
+    if node.op_type in PRODUCTS:  # The other operand magnifies errors along with the values.
+        if link.source not in peaks or not (peaks[link.source].any() and peaks[link.target].any()):
+            return
+        need = need * peaks[link.source].max() / peaks[link.target].max()
+    np.minimum.at(needs[link.source], link.sources, need if link.paired else need.min())
+
+
+def underflow_loss(peak: Array, need: Array) -> Array:
+    """The share of each channel's need that is lost below float16's smallest step."""
+    return np.asarray(np.minimum(peak, SMALLEST / 2) / need)
+
+
+def range_fault(peak: Array, need: Array, limit: float = LARGEST) -> str | None:
+    """Why a tensor cannot be float16 as it is."""
+    if peak.max() * COSTLY_HEADROOM > limit:
+        return f"reaches {peak.max():.3g}"
+    loss = underflow_loss(peak, need)
+    if np.mean(loss**2) > COSTLY_LOSS**2:
+        return f"falls to {peak[loss.argmax()]:.3g}"
+    return None
+
+
+def weight_fault(
+    layer: Layer, peaks: Peaks, needs: Needs, taken: Array | int = 0, given: Array | int = 0
+) -> str | None:
+    """Why a layer's weights do not suit float16, once its ends are scaled by these powers of 2."""
+    weights = layer.weights
+    with np.errstate(over="ignore", under="ignore"):
+        if np.any(taken) or np.any(given):
+            weights = np.ldexp(weights, layer.shifts(np.asarray(taken), np.asarray(given)))
+        largest = max(weights.max(), -weights.min())
+        if LARGEST < largest < np.inf:
+            return f"a weight of {largest:.3g} is beyond float16"
+        if layer.source not in peaks:
+            return None
+        energy = layer.by_input(np.ldexp(peaks[layer.source], taken)) ** 2
+        need = np.ldexp(needs[layer.target], given).reshape(len(weights), -1)
+        allowed, step = (_WEIGHT_LOSS * need) ** 2, SMALLEST / 4
+        if (weights.shape[3] * step**2 * energy.sum(axis=1, keepdims=True) <= allowed).all():
+            return None  # Even if every weight were that small: the usual case, and quick.
+        errors = np.minimum(np.abs(weights), step) / step
+        lost = np.einsum("goik,goik,gi->go", errors, errors, energy * step**2)
+    if np.mean(lost / allowed) > 1:
+        worst = np.unravel_index(np.argmax(lost / allowed), lost.shape)
+        return f"weights of {np.abs(weights[worst]).max():.3g} are too small for float16"
+    return None

@@ -1,0 +1,1 @@
+"""What an app sees of a model: images, classes and sizes."""

@@ -1,0 +1,32 @@
+"""Which output of a model holds the scores of its classes."""
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import class_names, output_specs
+
+
+def find_classifier(
+    model: ir.Model, options: CoreMLOptions
+) -> tuple[int, Sequence[str] | Sequence[int]] | None:
+    """The position of the first output with one score a class, and the classes.
+
+    They come from the options or, where the source was a classifier itself, from the model.
+    """
+    classes = class_names(model) if options.classes is None else options.classes
+    if classes is None:
+        return None
+    outputs = output_specs(model)
+    for index, spec in enumerate(outputs):
+        fixed = [size for size in spec.shape or () if isinstance(size, int)]
+        whole = spec.shape is not None and len(fixed) == len(spec.shape)
+        if whole and spec.dtype.kind == "f" and math.prod(fixed) == len(classes) in fixed:
+            return index, classes
+    raise NormfoldError(
+        f"There are {len(classes)} class names, but no output holds just that many scores: "
+        f"{'; '.join(map(str, outputs))}. A Core ML classifier takes one sample at a time."
+    )

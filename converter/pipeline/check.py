@@ -1,0 +1,90 @@
+"""The check that a conversion makes of each file that it has written."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfold.converter.jobs.verify import as_candidate, as_reference
+from normfold.converter.parity.compare import Comparison
+from normfold.converter.parity.interfaces import match_interfaces
+from normfold.converter.parity.results import Parity
+from normfold.converter.parity.trials import Subject
+from normfold.converter.pipeline.output import TO_FLOAT32, Settings, write_output
+from normfold.converter.pipeline.reports import (
+    ConversionReport,
+    OutputReport,
+    ParityError,
+)
+from normfold.converter.sources.source import Source
+from normfold.runtime.engines.emulation import retype, uses_half
+from normfold.runtime.engines.session import session_of
+from normfold.runtime.formats.table import is_coreml
+from normfold.runtime.graph.interface import Samples
+from normfold.runtime.samples.generated import Shapes
+
+
+def source_subject(model: ir.Model, source: Source) -> Subject:
+    if source.reference is None:
+        return as_reference(model)
+    return Subject(model, session_of(model, source.reference, "the source's own framework"))
+
+
+@dataclass(frozen=True)
+class Check:
+    reference: Subject
+    samples: Samples | None
+    shapes: Shapes
+    settings: Settings
+    report: ConversionReport
+
+    def judge(self, written: OutputReport, draft: Path, spare: ir.Model | None) -> None:
+        """Set the file's parity, and raise unless it may be kept. `spare` is it before folding."""
+        comparison = self._comparison(draft)
+        written.parity = parity = comparison.outputs()
+        if parity.passed:
+            return
+        if not parity.checked:
+            self.report.warnings.append(f"{written.path} is not checked. {parity.notes[0]}")
+            return
+        excusable = comparison.half and math.isfinite(parity.error)
+        if excusable and spare is not None and self._passes_in_float32(spare, written.path):
+            self.report.warnings.append(
+                f"{written.path} is {parity.error:.1e} off in float16 on generated inputs, though "
+                "right in float32. Noise is not what it was trained on: check it with --inputs."
+            )
+            return
+        written.parity = parity = comparison.layers(parity)
+        if comparison.half and parity.generated_inputs:
+            self.report.warnings.append(
+                "Float16's ranges were estimated. With --inputs they are measured, and repaired."
+            )
+        raise ParityError(f"{written.path} was not written: {_failure(parity)}.", self.report)
+
+    def _comparison(self, draft: Path) -> Comparison:
+        candidate = as_candidate(draft)
+        shapes = [self.shapes]
+        if is_coreml(draft):
+            interfaces = match_interfaces(self.reference.model, candidate.model)
+            trials = self.settings.coreml.trial_shapes([s.name for s in candidate.session.inputs])
+            shapes = [{**self.shapes, **interfaces.reference_shapes(trial)} for trial in trials]
+        half, progress = uses_half(candidate.model), self.settings.progress
+        return Comparison(self.reference, candidate, self.samples, half, None, shapes, progress)
+
+    def _passes_in_float32(self, model: ir.Model, path: Path) -> bool:
+        retype(model, TO_FLOAT32)
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder, path.name)
+            write_output(model, draft, draft, None, replace(self.settings, precision="fp32"))
+            return self._comparison(draft).outputs().passed
+
+
+def _failure(parity: Parity) -> str:
+    output = next(output for output in parity.outputs if not output.passed)
+    miss = f"it is {output.error:.1e} off, and the limit is {output.tolerance:.0e}"
+    text = f"output '{output.name}' differs from the source's ({output.problem or miss})"
+    if (first := parity.first_divergence) is not None:
+        text += f", first at '{first.node}' ({first.cause})"
+    return text

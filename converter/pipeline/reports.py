@@ -1,0 +1,75 @@
+"""What a conversion returns, and the part of it that the saved file remembers."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from normfold.converter.parity.results import Parity
+from normfold.converter.passes.fold.report import NormFate
+from normfold.converter.passes.half.report import Repair
+from normfold.runtime.base.errors import NormfoldError
+
+Precision = Literal["fp32", "fp16"]
+
+CHANGES_KEY = "normfold.changes"
+_VERSION = 1
+
+
+@dataclass
+class OutputReport:
+    """One output file. `parity` is None where the check was turned off."""
+
+    path: Path
+    format: Literal["onnx", "coreml"]
+    precision: Literal["fp16", "fp32", "fp64"]
+    size: int
+    norms: list[NormFate]
+    merged_branches: int
+    repairs: list[Repair]
+    float32_ops: list[str]
+    parity: Parity | None = None
+
+
+@dataclass
+class ConversionReport:
+    """`written` is false only in the report of a `ParityError`."""
+
+    outputs: list[OutputReport] = field(default_factory=list)
+    written: bool = False
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class ParityError(NormfoldError):
+    """A converted model does not compute what its source does, so nothing was written."""
+
+    def __init__(self, message: str, report: ConversionReport) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[type, tuple[str, ConversionReport]]:
+        return type(self), (str(self), self.report)
+
+
+def record_changes(model: ir.Model, norms: list[NormFate], repairs: list[Repair]) -> None:
+    changes = {
+        "version": _VERSION,
+        "norms": [[norm.name, norm.folded, norm.reason, norm.neuron] for norm in norms],
+        "repairs": [asdict(repair) for repair in repairs],
+    }
+    model.metadata_props[CHANGES_KEY] = json.dumps(changes, separators=(",", ":"))
+
+
+def recorded_changes(model: ir.Model) -> tuple[list[NormFate], list[Repair]] | None:
+    """None where another tool wrote the model, or the record is not one that we can read."""
+    try:
+        changes = json.loads(model.metadata_props[CHANGES_KEY])
+        if changes["version"] > _VERSION:
+            return None
+        norms = [NormFate(*row) for row in changes["norms"]]
+        return norms, [Repair(**row) for row in changes["repairs"]]
+    except (KeyError, TypeError, ValueError):
+        return None

@@ -1,0 +1,70 @@
+"""Sampling an image at computed places: spatial transformers, optical flow and box heads."""
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.converter.targets.coreml import mil, sizes
+from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
+from normfold.converter.targets.coreml.sizes import fixed_size, sliced
+
+
+def grid_sample(node: ir.Node, x: Var, grid: Var) -> Var:
+    mode = node.attributes.get_string("mode", "linear")
+    aligned = bool(node.attributes.get_int("align_corners", 0))
+    if x.rank != 4 or mode not in ("linear", "bilinear", "nearest"):
+        raise Unsupported("Core ML samples only 2-D images, linearly or by nearest neighbour")
+    paddings = {
+        "zeros": "constant",
+        "border": "border",
+        "reflection": "reflection" if aligned else "symmetric",
+    }
+    return mb.resample(
+        x=x,
+        coordinates=grid if mil.version() >= mil.IOS16 else mil.cast(grid, np.float32),
+        sampling_mode="nearest" if mode == "nearest" else "bilinear",
+        padding_mode=paddings[node.attributes.get_string("padding_mode", "zeros")],
+        padding_value=0.0,
+        coordinates_mode="normalized_minus_one_to_one",
+        align_corners=aligned,
+    )
+
+
+def affine_grid(node: ir.Node, theta: Var, size: Var) -> Var:
+    """Each point of an even grid from -1 to 1, with a 1 appended, times the matrices."""
+    spatial = integers(size)[2:]
+    aligned = node.attributes.get_int("align_corners", 0)
+    steps = [np.linspace(-1, 1, n) * (1 if aligned else (n - 1) / n) for n in spatial]
+    points = np.stack([*np.meshgrid(*steps, indexing="ij")[::-1], np.ones(spatial)])
+    y = mb.matmul(x=theta, y=points.reshape(len(points), -1))
+    return sizes.reshape(sizes.swap(y, 1, 2), [sizes.size(theta, 0), *spatial, len(spatial)])
+
+
+def roi_align(node: ir.Node, x: Var, boxes: Var, images: Var) -> Var:
+    """Bilinear sampling is separable, so each box is `rows @ image @ columnsᵀ`."""
+    get = node.attributes.get_int
+    if node.attributes.get_string("mode", "avg") != "avg" or get("sampling_ratio", 0) < 1:
+        raise Unsupported("it takes maxima, or its sampling_ratio depends on each box")
+    if sizes.known(x)[0] != 1:
+        x = sizes.take(x, images, 0)
+    shifted = node.attributes.get_string("coordinate_transformation_mode") != "output_half_pixel"
+    scale = node.attributes.get_float("spatial_scale", 1.0)
+    corners = mb.sub(x=mb.mul(x=mil.cast(boxes, np.float32), y=scale), y=0.5 * shifted)
+
+    def weights(corner: int, bins: int, length: int) -> Var:
+        """[box, 1, bin, position]"""
+        start, end = (sliced(corners, {1: slice(i, i + 1)}) for i in (corner, corner + 2))
+        extent = mb.sub(x=end, y=start)
+        extent = extent if shifted else mb.maximum(x=extent, y=1.0)
+        count = bins * get("sampling_ratio", 0)
+        at = mb.add(x=start, y=mb.mul(x=extent, y=(np.arange(count) + 0.5) / count))
+        at = sizes.reshape(at, [-1, bins, count // bins, 1])
+        near = mb.less_equal(x=mb.abs(x=mb.sub(x=at, y=(length - 1) / 2)), y=(length + 1) / 2)
+        at = mb.minimum(x=mb.maximum(x=at, y=0.0), y=length - 1.0)
+        distance = mb.abs(x=mb.sub(x=at, y=np.arange(length, dtype=np.float32)))
+        shares = mb.mul(x=mb.relu(x=mb.sub(x=1.0, y=distance)), y=mil.cast(near, np.float32))
+        means = mb.reduce_mean(x=shares, axes=[2], keep_dims=False)
+        return mil.cast(sizes.unsqueeze(means, [1]), mil.dtype(x))
+
+    rows = weights(1, get("output_height", 1), fixed_size(x, 2))
+    columns = weights(0, get("output_width", 1), fixed_size(x, 3))
+    return mb.matmul(x=mb.matmul(x=rows, y=x), y=columns, transpose_y=True)

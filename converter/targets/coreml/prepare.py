@@ -1,0 +1,148 @@
+"""Getting a canonical model ready for Core ML. It runs before folding, and without coremltools."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.classifier import find_classifier
+from normfold.converter.passes.interface.images import take_image
+from normfold.converter.passes.interface.options import (
+    CoreMLOptions,
+    SizeRange,
+    by_input,
+    is_channels_last,
+)
+from normfold.converter.targets.coreml.support import check_support
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import (
+    TensorSpec,
+    describe,
+    format_shape,
+    input_specs,
+    output_specs,
+)
+
+_GROWTH = 2**28
+"""Bytes that one constant may grow by: a table is better stored than computed on a phone."""
+
+_KEEP_SCORES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
+
+
+def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
+    """Settle the shapes and image inputs in place, and refuse all that Core ML lacks at once.
+
+    Returns notes for the user.
+    """
+    options, graph = options or CoreMLOptions(), model.graph
+    names = [spec.name for spec in input_specs(model)]
+    bounds = options.size_ranges(names)
+    images = by_input(options.images, names, "--image")
+    notes, open_sizes, shapes = [], [], {}
+    for value in graph.inputs:
+        spec = describe(value)
+        if spec.name in bounds:
+            _bound(value, bounds[spec.name], spec.name in images and is_channels_last(spec.shape))
+        elif spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]):
+            open_sizes.append(spec)
+        elif spec.shape and not isinstance(spec.shape[0], int):
+            shapes[spec.name] = [1, *(size for size in spec.shape[1:] if isinstance(size, int))]
+            notes.append(
+                f"The dynamic batch of '{spec.name}' is 1 in Core ML; "
+                "choose another with --shape, or several with --range."
+            )
+    if open_sizes:
+        raise NormfoldError(_ask_for_shapes(open_sizes, len(names) > 1))
+    for name, image in images.items():
+        value = graph.inputs[names.index(name)]
+        if name in shapes:
+            value.shape = ir.Shape(shapes.pop(name))
+        take_image(graph, value, image)
+    canonicalise(model, shapes, growth=_GROWTH)
+    check_support(graph)
+    if bounds:
+        notes += _try_shapes(model, options, names)
+    return notes + _type_notes(model) + _classifier_notes(model, options)
+
+
+def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> list[str]:
+    """Core ML compiles for the default and each enumerated shape, so the network must take them.
+
+    A range may have gaps, as where a U-Net needs a multiple of 32.
+    """
+    notes = []
+    for index, shapes in enumerate(options.trial_shapes(names)):
+        try:
+            canonicalise(model.clone(), shapes)
+        except NormfoldError as error:
+            sizes = " with ".join(map(format_shape, shapes.values()))
+            cause = str(error).partition(" Give --shape")[0]
+            if options.enumerated or index == 0:
+                advice = "Leave it out" if options.enumerated else "Choose another default"
+                raise NormfoldError(
+                    f"The network cannot take {sizes}. {cause} {advice}."
+                ) from error
+            notes.append(f"The range includes {sizes}, which the network cannot take.")
+    return notes
+
+
+def _bound(value: ir.Value, bounds: list[SizeRange], channels_last: bool) -> None:
+    """Fix the sizes that have one choice, and leave the others open."""
+    spec = describe(value)
+    if channels_last and len(bounds) == 4:  # An image's bounds come channels first.
+        bounds = [bounds[axis] for axis in (0, 2, 3, 1)]
+    shape = (None,) * len(bounds) if spec.shape is None else spec.shape
+    asked = format_shape([b.low if b.low == b.high else f"{b.low}..{b.high}" for b in bounds])
+    if len(shape) != len(bounds) or any(
+        isinstance(size, int) and not size == bound.low == bound.high
+        for size, bound in zip(shape, bounds, strict=True)
+    ):
+        raise NormfoldError(
+            f"Input {spec} cannot take the sizes {asked}. Only sizes that are dynamic in the "
+            "source can vary: export it with dynamic axes, and give no --shape for this input."
+        )
+    value.shape = ir.Shape(
+        [b.low if b.low == b.high else f"{spec.name}_{axis}" for axis, b in enumerate(bounds)]
+    )
+
+
+def _ask_for_shapes(specs: list[TensorSpec], by_name: bool) -> str:
+    def example(spec: TensorSpec) -> str:
+        shape = ("SIZES",) if spec.shape is None else spec.shape
+        sizes = [n if isinstance(n, int) else "N" if axis else 1 for axis, n in enumerate(shape)]
+        given = "SIZES" if spec.shape is None else ",".join(map(str, sizes))
+        return f"--shape {spec.name}={given}" if by_name else f"--shape {given}"
+
+    return (
+        f"Core ML needs the dynamic sizes of {' and '.join(map(str, specs))}. "
+        f"Fill in {' '.join(map(example, specs))}, or allow several with --enumerate or --range."
+    )
+
+
+def _type_notes(model: ir.Model) -> list[str]:
+    changed = [
+        f"'{spec.name}' ({spec.dtype}) is {'int32' if spec.dtype.kind in 'iu' else 'float32'}"
+        for spec in (*input_specs(model), *output_specs(model))
+        if spec.dtype.name not in ("float32", "float16", "int32")
+    ]
+    return [f"To an app that uses the package, {', '.join(changed)}."] if changed else []
+
+
+def _classifier_notes(model: ir.Model, options: CoreMLOptions) -> list[str]:
+    if (found := find_classifier(model, options)) is None or options.classes is None:
+        return []
+    output, notes = model.graph.outputs[found[0]], []
+    node = output.producer()
+    while node is not None and node.op_type in _KEEP_SCORES:
+        node = node.inputs[0].producer() if node.inputs[0] is not None else None
+    if node is None or node.op_type not in ("Softmax", "Sigmoid"):
+        notes.append(
+            f"'{output.name}' does not come from a softmax, so the classifier's confidences are "
+            "the network's raw scores."
+        )
+    if repeated := [name for name, count in Counter[object](found[1]).items() if count > 1]:
+        notes.append(
+            f"The class name {repeated[0]!r} is repeated, and an app sees one confidence a name; "
+            f"all scores are in '{output.name}'."
+        )
+    return notes

@@ -1,0 +1,83 @@
+"""What a graph holds that Core ML cannot, as far as that shows without building the program."""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from normfold.converter.targets.coreml.lowerings import LOWERINGS
+from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, held_as
+from normfold.converter.targets.coreml.ranks import RULES
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.values import constant, label
+
+# These give the same result when a constant beyond 32 bits is clamped.
+_TAKE_CLAMPED = {
+    "Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Slice",
+}  # fmt: skip
+_EXAMPLES = 3
+
+
+def check_support(graph: ir.Graph) -> None:
+    """Refuse a graph with one message that lists every node that cannot be written."""
+    found: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node in graph:
+        if (obstacle := _obstacle(node)) is not None:
+            op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+            found[op, obstacle].append(f"'{label(node)}'")
+    if not found:
+        return
+    lines = []
+    for (op, obstacle), names in sorted(found.items()):
+        more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        lines.append(f"  {op} ({', '.join(names[:_EXAMPLES])}{more}): {obstacle}")
+    raise NormfoldError(
+        "Cannot write these nodes to Core ML:\n" + "\n".join(lines) + "\n"
+        "Convert to .onnx, which keeps them as they are, or export the network without them."
+    )
+
+
+def input_name(op: str, slot: int) -> str:
+    """What ONNX's documentation calls an input of an op."""
+    return str(onnx.defs.get_schema(op).inputs[slot].name)
+
+
+def _obstacle(node: ir.Node) -> str | None:
+    if node.domain or (lowering := LOWERINGS.get(node.op_type)) is None:
+        if not node.domain and node.op_type == "Dropout":
+            return "it is in training mode, or its mask is used"
+        return "the op is not supported"
+    for slot, value in enumerate(node.inputs):
+        if slot in lowering.constant and value is not None and not _is_constant(value):
+            return f"its input {input_name(node.op_type, slot)} must be a constant"
+    for value in (*node.inputs, *node.outputs):
+        if value is None or value.type is None:
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            return "Core ML takes only tensors, not sequences or optionals"
+        try:
+            held_as(value.type.dtype.numpy())
+        except Unsupported as error:
+            return str(error)
+        packable = node.op_type in RULES and not (value.is_graph_input() or value.is_graph_output())
+        if (rank := len(value.shape or ())) > MAX_RANK and not packable:
+            return f"it has a tensor of rank {rank}, and Core ML's limit is {MAX_RANK}"
+        if node.op_type not in _TAKE_CLAMPED and _exceeds_int32(value):
+            return "it has an integer beyond 32 bits"
+    result = node.outputs[0].dtype
+    exact = (ir.DataType.INT32, ir.DataType.INT64)
+    if lowering.wraps and result is not None and result.is_integer() and result not in exact:
+        return f"Core ML has no {result.numpy()} arithmetic"
+    return None
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None and not value.is_graph_input()
+
+
+def _exceeds_int32(value: ir.Value) -> bool:
+    if value.dtype not in (ir.DataType.INT64, ir.DataType.UINT64, ir.DataType.UINT32):
+        return False
+    array, limits = constant(value), np.iinfo(np.int32)
+    return array is not None and bool(((array < limits.min) | (array > limits.max)).any())

@@ -1,0 +1,39 @@
+"""Saving an IR model as ONNX."""
+
+import itertools
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines.ort import INLINE_BYTES, weights
+from normfold.runtime.formats.onnx.read import data_files, read_onnx
+
+
+def write_onnx(model: ir.Model, draft: Path, destination: Path) -> None:
+    """Write at `draft` a file that will be moved to `destination`, with any data file beside it."""
+    model.producer_name, model.producer_version = "normfold", version("normfold")
+    model.graph.name = model.graph.name or "main"
+    if sum(tensor.nbytes for tensor in weights(model)) <= INLINE_BYTES:
+        onnx.save(ir.to_proto(model), draft, format="protobuf")
+        return
+    # Never the name of a file that is there: an earlier output stays whole until it is replaced.
+    names = (f"{destination.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+    free = next(name for name in names if not destination.with_name(name).exists())
+    ir.save(model, draft, format="protobuf", external_data=free, size_threshold_bytes=1024)
+
+
+def own_data_files(path: Path) -> list[Path]:
+    """The data files of an earlier output at `path`, which are of no use once it is replaced."""
+    pattern = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
+    if not path.is_file() or not any(pattern.fullmatch(p.name) for p in path.parent.iterdir()):
+        return []
+    try:
+        earlier = read_onnx(path)
+    except NormfoldError:
+        return []
+    ours = earlier.producer_name == "normfold"
+    return [file for file in data_files(earlier) if ours and pattern.fullmatch(file.name)]

@@ -1,0 +1,1 @@
+"""Errors, files, limits and stored records: what every other folder builds on."""

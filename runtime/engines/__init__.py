@@ -1,0 +1,1 @@
+"""From a graph or a file to numbers."""

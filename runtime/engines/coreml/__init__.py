@@ -1,0 +1,1 @@
+"""Apple's Core ML runtime, and where it would run each op."""

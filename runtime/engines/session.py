@@ -1,0 +1,237 @@
+"""A loaded model, whatever its format and engine, that runs any number of samples."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.files import StrPath
+from normfold.runtime.engines import ort
+from normfold.runtime.engines.emulation import uses_half
+from normfold.runtime.formats.coreml.features import BATCH, ShapeLimits, check_feeds, shape_limits
+from normfold.runtime.formats.table import is_coreml, read_model
+from normfold.runtime.graph.interface import (
+    Array,
+    Samples,
+    Tensors,
+    TensorSpec,
+    class_names,
+    input_specs,
+    output_specs,
+)
+from normfold.runtime.samples.batching import Batch, Plan, fits, fixed_rows, plan
+
+DEVICES = ("auto", "cpu", "gpu", "ane", "cuda")
+
+Progress = Callable[[int, int], None]
+"""Called with the samples done and their total."""
+
+_BATCH_BYTES = 4 << 20  # Of input, in one run of a model whose batch size is free.
+_BATCH_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Session:
+    """`engine` says in words what runs the model; `emulated` is true where that only imitates
+    the engine that the file is meant for."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    engine: str
+    emulated: bool
+    classes: list[str] | list[int] | None
+    _execute: ort.Runner = field(repr=False)
+    _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
+    """Of the Core ML inputs whose first axis is flexible, and so takes only some sizes."""
+
+    def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
+        """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
+        if progress is None and type(inputs) is dict and self._takes(inputs):
+            return self._execute(inputs)
+        from normfold.runtime.samples.read import read_samples
+
+        runs = plan_runs(self, read_samples(inputs, self.inputs))
+        results = []
+        for batch in runs:
+            results.append(self._run_batch(runs, batch))
+            if progress is not None:
+                progress(min(len(results) * max(runs.size, 1), runs.count), runs.count)
+        return {name: _join(name, [result[name] for result in results]) for name in results[0]}
+
+    def _takes(self, feeds: Samples) -> bool:
+        return len(feeds) == len(self.inputs) and all(
+            type(array := feeds.get(spec.name)) is np.ndarray
+            and array.dtype == spec.dtype
+            and fits(spec, array.shape)
+            and (spec.name not in self._limits or self._limits[spec.name].allow(array.shape))
+            for spec in self.inputs
+        )
+
+    def _run_batch(self, runs: Plan, batch: Batch) -> dict[str, tuple[Array, bool]]:
+        """Each output without its padding, and whether it has a batch axis."""
+        outputs = self._execute(batch.feeds)
+        batched = {
+            name: bool(batch.size) and a.shape[:1] == (batch.size,) for name, a in outputs.items()
+        }
+        if batch.count < batch.size:
+            # Padding is harmless only if other padding gives the same answers.
+            feeds = dict(batch.feeds)
+            for name in (name for name, step in runs.steps.items() if step == batch.size):
+                feeds[name] = feeds[name].copy()
+                feeds[name][batch.count :] = 0
+            others = self._execute(feeds)
+            for name, array in outputs.items():
+                kept = slice(batch.count) if batched[name] else ...
+                if not _same(array[kept], others[name][kept]):
+                    raise NormfoldError(
+                        f"Output '{name}' depends on all {batch.size} samples of the model's fixed "
+                        f"batch, so give a multiple of {batch.size}, not {runs.count}."
+                    )
+                outputs[name] = array[kept]
+        return {name: (array, batched[name]) for name, array in outputs.items()}
+
+
+def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Plan:
+    """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
+    row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
+    size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
+    whole, allowed = plan(session.inputs, samples, None), _allowed_rows(session, samples)
+    size = allowed[max(bisect.bisect_right(allowed, min(size, whole.count)) - 1, 0)]
+    runs = _plan_of(session, samples, size)
+    if len(runs) == len(whole) or len(allowed) == 1:
+        return runs
+    return runs if _rows_are_independent(session, samples, *allowed[:2]) else whole
+
+
+def _allowed_rows(session: Session, samples: Samples) -> Sequence[int]:
+    """The sizes that a free first axis may have, in order."""
+    for name, limits in session._limits.items():
+        if limits.choices:
+            rest = list(samples[name].shape[1:])
+            fitting = {shape[0] for shape in limits.choices if shape[1:] == rest}
+            return sorted(fitting) or limits.default[:1]
+        low, high = limits.ranges[0]
+        return range(max(low, 1), high + 1 if high >= 0 else 2**31)
+    return range(1, 2**31)
+
+
+def _plan_of(session: Session, samples: Samples, size: int) -> Plan:
+    """A first axis that takes only some sizes counts as fixed, so that a short run is padded."""
+    specs = [
+        replace(spec, shape=(size, *spec.shape[1:]))
+        if spec.shape and spec.name in session._limits
+        else spec
+        for spec in session.inputs
+    ]
+    return plan(specs, samples, size)
+
+
+def _rows_are_independent(session: Session, samples: Samples, few: int, more: int) -> bool:
+    """Whether the last `few` rows of a run of `more` give the same on their own."""
+    if any(fixed_rows(spec) or spec.shape == () for spec in session.outputs):
+        return False
+    try:
+        runs = _plan_of(session, samples, more)
+        feeds = runs.batch(0).feeds
+        last = {n: a[-few:] if runs.steps[n] == more else a for n, a in feeds.items()}
+        together, alone = session._execute(feeds), session._execute(last)
+    except NormfoldError:
+        return False
+    return all(a.shape[:1] == (more,) and _same(a[-few:], alone[n]) for n, a in together.items())
+
+
+def _same(a: Array, b: Array) -> bool:
+    """Equal but for rounding, which may differ with the batch size."""
+    if a.shape != b.shape or a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    size = float(np.abs(a[np.isfinite(a)]).max(initial=0))
+    return np.allclose(a, b, rtol=0, atol=1e-3 * size, equal_nan=True)
+
+
+def _join(name: str, parts: Sequence[tuple[Array, bool]]) -> Array:
+    arrays = [array for array, _ in parts]
+    if len(arrays) == 1:
+        return arrays[0]
+    try:
+        return np.concatenate(arrays) if all(batched for _, batched in parts) else np.stack(arrays)
+    except ValueError:
+        raise NormfoldError(
+            f"Output '{name}' changes its shape from sample to sample; run one at a time."
+        ) from None
+
+
+def session_of(
+    model: ir.Model, execute: ort.Runner, engine: str, emulated: bool = False
+) -> Session:
+    inputs, outputs = input_specs(model), output_specs(model)
+    return Session(inputs, outputs, engine, emulated, class_names(model), execute)
+
+
+def exact_session(model: ir.Model, *, rounding: bool) -> Session:
+    """The model as written; with `rounding`, float16 is emulated rather than run as float32."""
+    emulated = rounding and uses_half(model)
+    engine = "ONNX Runtime, optimisations off" + (", float16 emulated" if emulated else "")
+    return session_of(model, ort.exact_runner(model, rounding=rounding), engine, emulated)
+
+
+def check_device(device: str) -> None:
+    if device not in DEVICES:
+        raise NormfoldError(f"There is no device '{device}'; choose from {', '.join(DEVICES)}.")
+
+
+def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
+    from normfold.runtime.engines.coreml import native
+
+    if device == "cuda":
+        raise NormfoldError("Core ML files do not run on CUDA. Convert to .onnx for that.")
+    limits = {
+        str(value.name): found
+        for value in model.graph.inputs
+        if (found := shape_limits(value)) is not None and value.shape is not None
+        if not isinstance(value.shape[0], int) and value.shape[0] != BATCH
+    }
+    if (obstacle := native.why_unavailable()) is None:
+        units = {"auto": "all compute units", "cpu": "CPU", "gpu": "CPU and GPU"}
+        engine = f"Core ML, {units.get(device, 'CPU and Neural Engine')}"
+        session = session_of(model, native.load_native(path, model, device), engine)
+        return replace(session, _limits=limits)
+    if device not in ("auto", "cpu"):
+        raise NormfoldError(
+            f"Cannot run {path} on '{device}': {obstacle.rstrip('.')}. "
+            "Leave the device out to emulate it."
+        )
+    emulate = ort.exact_runner(model, rounding=True)
+
+    def execute(feeds: Tensors) -> dict[str, Array]:
+        check_feeds(model.graph.inputs, feeds)  # What Core ML would refuse, so does its stand-in.
+        return emulate(feeds)
+
+    session = session_of(model, execute, "Core ML, emulated on the CPU", emulated=True)
+    return replace(session, _limits=limits)
+
+
+def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
+    """Load an ONNX or Core ML file. A device asked for by name is used or refused.
+
+    `threads` limits ONNX Runtime on the CPU; 0 means all cores.
+    """
+    check_device(device)
+    path = Path(path)
+    model = read_model(path)
+    if is_coreml(path):
+        return coreml_session(path, model, device)
+    if device not in ("auto", "cpu"):
+        from normfold.runtime.engines.providers import onnx_session
+
+        session, engine = onnx_session(path, device)
+        return session_of(model, ort.session_runner(session), engine)
+    try:
+        session = ort.open_session(path, optimise=True, threads=threads)
+    except ort.NoKernelError:
+        engine = "ONNX, op by op (ONNX Runtime lacks a kernel for this file)"
+        return session_of(model, ort.exact_runner(model), engine)
+    return session_of(model, ort.session_runner(session), "ONNX Runtime, CPU")

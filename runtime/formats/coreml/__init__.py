@@ -1,0 +1,1 @@
+"""Reading Core ML files into the IR, on any system."""

@@ -1,0 +1,216 @@
+"""A Core ML model's description of its inputs and outputs, in the IR's terms."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
+from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose
+from normfold.runtime.graph.interface import ImageSpec, Tensors, format_shape
+
+BATCH = "batch"
+SHAPES_KEY = "normfold.shapes"
+
+Layout = Literal["RGB", "BGR", "GRAYSCALE"]
+_LAYOUTS: dict[str, Layout] = {
+    "RGB": "RGB", "BGR": "BGR", "GRAYSCALE": "GRAYSCALE", "GRAYSCALE_FLOAT16": "GRAYSCALE",
+}  # fmt: skip
+# Core ML computes in float32 at most, so an array of doubles is presented as float32.
+_ARRAY_TYPES = {
+    "DOUBLE": np.float32, "FLOAT32": np.float32, "FLOAT16": np.float16, "INT32": np.int32,
+    "INT8": np.int8,
+}  # fmt: skip
+
+
+@dataclass
+class Results:
+    """What reading one program or network gives, by saved name."""
+
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    images: dict[str, ImageSpec] = field(default_factory=dict)
+    classes: list[str] | list[int] | None = None
+
+
+@dataclass(frozen=True)
+class ShapeLimits:
+    """The shapes that a flexible input takes: one of `choices`, or sizes within `ranges`."""
+
+    default: list[int]
+    choices: list[list[int]]
+    ranges: list[list[int]]
+    """The least and the greatest size of each axis; -1 is no upper limit."""
+
+    def allow(self, shape: Sequence[int]) -> bool:
+        if self.choices:
+            return list(shape) in self.choices
+        pairs = zip(shape, self.ranges, strict=True)
+        return all(low <= size and (size <= high or high < 0) for size, (low, high) in pairs)
+
+    def __str__(self) -> str:
+        if self.choices:
+            return " or ".join(map(format_shape, self.choices))
+        return format_shape(
+            [
+                low if low == high else f"{low}..{high if high >= 0 else ''}"
+                for low, high in self.ranges
+            ]
+        )
+
+
+def enum_name(message: Any, name: str) -> str:
+    number = getattr(message, name)
+    value = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number.get(number)
+    if value is None:
+        raise Unsupported(f"with {name} number {number}")
+    return str(value.name)
+
+
+def description(spec: Any) -> Any:
+    """The inputs and outputs of the model, or of its default function if it has several."""
+    whole = spec.description
+    named = (f for f in whole.functions if f.name == whole.defaultFunctionName)
+    return next(named, whole)
+
+
+def is_image(feature: Any) -> bool:
+    return bool(feature.type.WhichOneof("Type") == "imageType")
+
+
+def layout(feature: Any) -> Layout:
+    return choose(_LAYOUTS, enum_name(feature.type.imageType, "colorSpace"), "colour space")
+
+
+def holds_bytes(feature: Any) -> bool:
+    """Whether a feature is an image of 8-bit pixels."""
+    image = feature.type.imageType
+    return is_image(feature) and enum_name(image, "colorSpace") != "GRAYSCALE_FLOAT16"
+
+
+def feature_dtype(feature: Any) -> np.dtype[Any]:
+    kind = feature.type.WhichOneof("Type")
+    if kind == "imageType":
+        return np.dtype(np.float32 if holds_bytes(feature) else np.float16)
+    if kind != "multiArrayType":
+        raise Unsupported(f"of type {str(kind).removesuffix('Type')}")
+    return np.dtype(
+        choose(_ARRAY_TYPES, enum_name(feature.type.multiArrayType, "dataType"), "type")
+    )
+
+
+def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
+    """An input as the description states it. Images are [1, channels, height, width].
+
+    `batched` adds the axis that the oldest models leave implied, or frees an image's.
+    """
+    kind, limits = feature_dtype(feature), _limits(feature)
+    if batched:
+        skip = is_image(feature)
+        limits = ShapeLimits(
+            [1, *limits.default[skip:]],
+            [[1, *shape[skip:]] for shape in limits.choices],
+            [[1, 1], *limits.ranges[skip:]] if limits.ranges else [],
+        )
+    options = limits.choices or [list(ends) for ends in zip(*limits.ranges, strict=True)]
+    if any(len(option) != len(limits.default) for option in options):
+        raise Unsupported("with shapes of several ranks")
+    check_shape("Its shape", limits.default, MAX_INPUT_ELEMENTS)
+    shape: list[int | str] = [
+        size if all(option[axis] == size for option in options) else f"{name}_size{axis}"
+        for axis, size in enumerate(limits.default)
+    ]
+    if not shape or 0 in shape:
+        raise ValueError(f"its shape is {format_shape(shape)}")
+    flexible = shape != limits.default
+    if batched:
+        shape[0] = BATCH
+    value = ir.val(name, ir.DataType.from_numpy(kind), shape)
+    value.doc_string = feature.shortDescription or None
+    if flexible:
+        value.metadata_props[SHAPES_KEY] = json.dumps(vars(limits))
+    return value
+
+
+def _limits(feature: Any) -> ShapeLimits:
+    if not is_image(feature):
+        array = feature.type.multiArrayType
+        choices = [list(option.shape) for option in array.enumeratedShapes.shapes]
+        ranges = [[r.lowerBound, r.upperBound] for r in array.shapeRange.sizeRanges]
+        default = list(array.shape) or next(iter(choices), [low for low, _ in ranges])
+        return ShapeLimits(default, choices, ranges)
+    image = feature.type.imageType
+    front = [1, 1 if layout(feature) == "GRAYSCALE" else 3]
+    choices = [[*front, size.height, size.width] for size in image.enumeratedSizes.sizes]
+    ranges = []
+    if image.HasField("imageSizeRange"):
+        sides = image.imageSizeRange.heightRange, image.imageSizeRange.widthRange
+        ranges = [[size, size] for size in front] + [[r.lowerBound, r.upperBound] for r in sides]
+    return ShapeLimits([*front, image.height, image.width], choices, ranges)
+
+
+def shape_limits(value: ir.Value) -> ShapeLimits | None:
+    """What Core ML accepts for an input that `read_coreml` gave flexible sizes."""
+    text = value.metadata_props.get(SHAPES_KEY)
+    return None if text is None else ShapeLimits(**json.loads(text))
+
+
+def check_feeds(inputs: Sequence[ir.Value], feeds: Tensors) -> None:
+    """Refuse sizes that the graph could compute but that Core ML would not take."""
+    for value in inputs:
+        if (limits := shape_limits(value)) is not None and value.shape is not None:
+            shape = feeds[str(value.name)].shape
+            if not limits.allow((1, *shape[1:]) if value.shape[0] == BATCH else shape):
+                raise NormfoldError(
+                    f"Input '{value.name}' has the shape {format_shape(shape)}, but the Core ML "
+                    f"model takes {limits}."
+                )
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What normfold's writer records of the source model, by saved name."""
+
+    names: Mapping[str, str] = field(default_factory=dict)
+    images: Mapping[str, ImageSpec] = field(default_factory=dict)
+    dtypes: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    scalars: frozenset[str] = frozenset()
+
+    def name(self, saved: str) -> str:
+        return self.names.get(saved, saved)
+
+
+ORIGIN_KEY = "normfold.source"
+_ORIGIN_VERSION = 1
+
+
+def origin(spec: Any) -> Origin:
+    if (text := spec.description.metadata.userDefined.get(ORIGIN_KEY)) is None:
+        return Origin()
+    try:
+        facts = json.loads(text)
+        if facts["version"] > _ORIGIN_VERSION:
+            raise NormfoldError("It was written by a newer normfold; upgrade to read it.")
+        types = facts.get("types", {})
+        return Origin(
+            {saved: str(name) for saved, name in facts.get("names", {}).items()},
+            {
+                saved: ImageSpec(
+                    _LAYOUTS[image["layout"]],
+                    tuple(map(float, image["scale"])),
+                    tuple(map(float, image["bias"])),
+                )
+                for saved, image in facts.get("images", {}).items()
+            },
+            {
+                saved: ir.DataType.from_numpy(np.dtype(kind["dtype"])).numpy()
+                for saved, kind in types.items()
+                if "dtype" in kind
+            },
+            frozenset(saved for saved, kind in types.items() if kind.get("scalar")),
+        )
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise NormfoldError(f"Its '{ORIGIN_KEY}' metadata is damaged.") from error

@@ -1,0 +1,130 @@
+"""Readings of the MIL ops that normalise or reduce."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from normfold.runtime.formats.coreml.builder import (
+    Builder,
+    Tensor,
+    Unsupported,
+    choose,
+    dtype,
+    fixed,
+    positive,
+    rank,
+    sizes,
+)
+from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
+from normfold.runtime.graph.interface import Array
+
+
+def batch_norm(
+    b: Builder,
+    x: Tensor,
+    mean: Array,
+    variance: Array,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    shape = (sizes(x)[1] or mean.size,)
+    parameters = _filled(b, x, shape, (gamma, 1), (beta, 0), (mean, 0), (variance, 1))
+    return b.op("BatchNormalization", x, *parameters, epsilon=epsilon)
+
+
+def instance_norm(
+    b: Builder,
+    x: Tensor,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    shape = tuple(fixed(sizes(x)[1:2])) if gamma is None else (sizes(x)[1] or gamma.size,)
+    parameters = _filled(b, x, shape, (gamma, 1), (beta, 0))
+    return b.op("InstanceNormalization", x, *parameters, epsilon=epsilon)
+
+
+def layer_norm(
+    b: Builder,
+    x: Tensor,
+    axes: list[int] | None = None,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    every = range(rank(x))
+    axes = sorted(positive(axis, rank(x)) for axis in axes or every)
+    order = [axis for axis in every if axis not in axes] + axes  # ONNX normalises the last axes.
+    x, start = b.transpose(x, order), rank(x) - len(axes)
+    given = gamma if gamma is not None else beta
+    parameters: list[Tensor]
+    if given is None and None in sizes(x)[start:]:
+        parameters = [b.op("Expand", np.ones((), dtype(x)), b.shape(x, start))]
+    else:
+        shape = sizes(x)[start:]
+        shape = given.shape if given is not None and None in shape else shape
+        parameters = _filled(b, x, tuple(fixed(shape)), (gamma, 1), (beta, 0))
+    y = b.op("LayerNormalization", x, *parameters, axis=start, epsilon=epsilon)
+    return b.transpose(y, [order.index(axis) for axis in every])
+
+
+def _filled(
+    b: Builder, x: Tensor, shape: tuple[int, ...], *pairs: tuple[Array | None, float]
+) -> list[Tensor]:
+    """Parameters in x's type, each replaced by its default where it is absent."""
+    for array, _ in pairs:
+        if array is not None and array.shape != shape:
+            raise ValueError(f"it has parameters of shape {array.shape} where {shape} is needed")
+    return [
+        np.full(shape, default, dtype(x)) if array is None else b.cast(array, dtype(x))
+        for array, default in pairs
+    ]
+
+
+def l2_norm(b: Builder, x: Tensor, epsilon: float = 1e-6) -> Tensor:
+    energy = b.op("ReduceSumSquare", x, [positive(axis, rank(x)) for axis in (-3, -2, -1)])
+    return b.op("Div", x, b.op("Sqrt", b.op("Add", energy, epsilon)))
+
+
+def local_response_norm(
+    b: Builder, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    if size % 2 == 0:
+        raise Unsupported("with an even size, for which Core ML does not define the window")
+    added = list(range(rank(x), 4))
+    y = b.op("LRN", b.unsqueeze(x, added), size=size, alpha=alpha, beta=beta, bias=k)
+    return b.squeeze(y, added)
+
+
+def softmax(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
+    return b.op("Softmax", x, axis=positive(axis, rank(x)))
+
+
+def reduction(op_type: str) -> Callable[..., Tensor]:
+    def reading(
+        b: Builder, x: Tensor, axes: list[int] | None = None, keep_dims: bool = False
+    ) -> Tensor:
+        axes = sorted({positive(axis, rank(x)) for axis in axes or range(rank(x))})
+        if op_type == "ReduceMean" and keep_dims and axes == [2, 3] and rank(x) == 4:
+            return b.op("GlobalAveragePool", x)
+        return b.op(op_type, x, axes, keepdims=int(keep_dims))
+
+    return reading
+
+
+def extreme_index(op_type: str) -> Callable[..., Tensor]:
+    def reading(
+        b: Builder, x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32"
+    ) -> Tensor:
+        y = b.op(op_type, x, axis=positive(axis, rank(x)), keepdims=int(keep_dims))
+        return b.cast(y, choose(DTYPES, output_dtype, "output_dtype"))
+
+    return reading
+
+
+def cumsum(
+    b: Builder, x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    along = np.array(positive(axis, rank(x)), np.int64)
+    return b.op("CumSum", x, along, exclusive=int(exclusive), reverse=int(reverse))

@@ -1,0 +1,226 @@
+"""Walks an ML Program's operations and applies the reading of each."""
+
+import functools
+import inspect
+import math
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.limits import MAX_NODES, check_limit
+from normfold.runtime.formats.coreml import features
+from normfold.runtime.formats.coreml.builder import (
+    Builder,
+    Tensor,
+    Unsupported,
+    dtype,
+    fixed,
+    sizes,
+)
+from normfold.runtime.formats.coreml.features import Origin, Results
+from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
+from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
+from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.graph.interface import Array, ImageSpec, format_shape
+
+_OPSETS = {f"CoreML{number}": number for number in range(5, 10)}  # iOS 15 to iOS 26.
+
+# How a constant becomes an argument, by the annotation of the reading's parameter.
+_CONVERSIONS: dict[Any, Callable[[list[Array]], Any]] = {
+    bool: lambda arrays: bool(_only(arrays).item()),
+    int: lambda arrays: int(_only(arrays).item()),
+    float: lambda arrays: float(_only(arrays).item()),
+    str: lambda arrays: str(_only(arrays).item()),
+    list[int]: lambda arrays: [int(number) for array in arrays for number in array.ravel()],
+    Array: lambda arrays: _only(arrays),
+}
+
+
+def main_function(spec: Any) -> tuple[Any, Any]:
+    """The function that a prediction runs, and its block of operations."""
+    name = spec.description.defaultFunctionName or "main"
+    if name not in spec.mlProgram.functions:
+        raise NormfoldError(f"Its program has no function '{name}'.")
+    function = spec.mlProgram.functions[name]
+    if function.opset not in _OPSETS or function.opset not in function.block_specializations:
+        raise NormfoldError(
+            f"Its opset is '{function.opset}'; the supported ones are {', '.join(_OPSETS)}."
+        )
+    return function, function.block_specializations[function.opset]
+
+
+def read_program(
+    b: Builder,
+    spec: Any,
+    path: Path,
+    inputs: Mapping[str, Tensor],
+    origin: Origin,
+    refusals: Refusals,
+) -> Results:
+    function, block = main_function(spec)
+    check_limit("The program", len(block.operations), "operations", MAX_NODES)
+    b.opset = _OPSETS[function.opset]
+    saved = [output.name for op in block.operations for output in op.outputs]
+    if len({origin.name(name) for name in [*saved, *inputs]}) < len(saved) + len(inputs):
+        raise NormfoldError("Its program gives two tensors the same name.")
+    names = {name: b.unique(origin.name(name)) for name in saved}
+    walk = _Walk(b, Constants(path))
+    for argument in function.inputs:
+        with refusals.reading("input", argument.name):
+            b.begin(argument.name)
+            kind, _ = tensor_type(argument.type)
+            if argument.name not in inputs:
+                raise ValueError("the model's description does not list it")
+            given = b.cast(inputs[argument.name], kind)
+            walk.tensors[argument.name] = _conformed(b, given, argument.type)
+    results = Results()
+    for op in block.operations:
+        first = op.outputs[0].name if op.outputs else op.type
+        with refusals.reading(op.type, origin.name(first)):
+            b.begin(origin.name(first), op.type)
+            if op.type == "classify":
+                results.classes = walk.classify(op)
+            else:
+                for output, tensor in zip(op.outputs, walk.run(op), strict=True):
+                    walk.tensors[output.name] = tensor = _conformed(b, tensor, output.type)
+                    b.name(tensor, names[output.name])
+        walk.stand_in(op.outputs)
+    refusals.check()
+    results.outputs = {name: walk.tensors[name] for name in block.outputs if name in walk.tensors}
+    for feature in features.description(spec).input:
+        if features.is_image(feature):
+            results.images[feature.name] = _preprocessing(feature, block, walk)
+    return results
+
+
+class _Walk:
+    """The tensors of a program so far, by saved name."""
+
+    def __init__(self, b: Builder, constants: Constants) -> None:
+        self._b = b
+        self._constants = constants
+        self.tensors: dict[str, Tensor] = {}
+        self._lost: set[str] = set()
+
+    def run(self, op: Any) -> Sequence[Tensor]:
+        if op.type == "const":
+            return [self._constants.load(op.attributes["val"])]
+        if op.type not in READINGS:
+            raise Unsupported("")
+        reading, arguments = READINGS[op.type], {}
+        for name, tensors in self.arguments(op).items():
+            if name not in (parameters := _parameters(reading)):
+                raise Unsupported(f"with the parameter '{name}'")
+            arguments[name] = _converted(name, tensors, parameters[name])
+        result = reading(self._b, **arguments)
+        return [result] if isinstance(result, Tensor) else result
+
+    def arguments(self, op: Any) -> dict[str, list[Tensor]]:
+        """Before iOS 18, the `constexpr_` ops carry theirs as attributes."""
+        found: dict[str, list[Tensor]] = {
+            name: [self._constants.load(value)]
+            for name, value in sorted(op.attributes.items())
+            if name != "name"
+        }
+        for name, argument in sorted(op.inputs.items()):
+            found[name] = [self._bound(binding) for binding in argument.arguments]
+        return found
+
+    def _bound(self, binding: Any) -> Tensor:
+        if binding.HasField("value"):
+            return self._constants.load(binding.value)
+        if binding.name not in self.tensors:
+            raise ValueError(f"it reads '{binding.name}', which nothing before it makes")
+        return self.tensors[binding.name]
+
+    def classify(self, op: Any) -> list[str] | list[int]:
+        """The dictionary output stands for the tensor of probabilities; the label is dropped."""
+        arguments = self.arguments(op)
+        classes = _converted("classes", arguments["classes"], Array)
+        probabilities = _only(arguments["probabilities"])
+        shape = sizes(probabilities)
+        if None not in shape and math.prod(fixed(shape)) != classes.size:
+            raise ValueError(f"it has {classes.size} classes for the shape {format_shape(shape)}")
+        self.tensors[op.outputs[1].name] = probabilities
+        self._lost.add(op.outputs[0].name)
+        return list(classes.tolist())
+
+    def stand_in(self, outputs: Sequence[Any]) -> None:
+        """Give a refused op's results their declared types, so that later ops can be judged."""
+        for output in outputs:
+            if output.name not in self.tensors and output.name not in self._lost:
+                try:
+                    kind, shape = tensor_type(output.type)
+                except (Unsupported, NormfoldError):
+                    kind, shape = np.dtype(np.float32), ()
+                stand_in = ir.val(output.name, ir.DataType.from_numpy(kind), list(shape))
+                self.tensors[output.name] = stand_in
+
+
+@functools.cache
+def _parameters(reading: Reading) -> dict[str, Any]:
+    """What each parameter must be, apart from None."""
+    kinds = {}
+    for name, parameter in list(inspect.signature(reading).parameters.items())[1:]:
+        kind = parameter.annotation
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = Tensor if ir.Value in typing.get_args(kind) else typing.get_args(kind)[0]
+        kinds[name] = kind
+    return kinds
+
+
+def _converted(name: str, tensors: list[Tensor], kind: Any) -> Any:
+    if kind == list[Tensor]:
+        return tensors
+    if kind == Tensor:
+        return _only(tensors)
+    arrays = [tensor for tensor in tensors if isinstance(tensor, np.ndarray)]
+    if len(arrays) < len(tensors):
+        raise Unsupported(f"with a computed '{name}'")
+    return _CONVERSIONS[kind](arrays)
+
+
+def _only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise ValueError(f"a parameter has {len(tensors)} values where one is needed")
+    return tensors[0]
+
+
+def _conformed(b: Builder, x: Tensor, declared: Any) -> Tensor:
+    """Check a tensor against its declared type, and learn from it the sizes that were unknown."""
+    kind, shape = tensor_type(declared)
+    if isinstance(x, ir.Value) and x.shape is None:
+        x.shape = ir.Shape(shape)
+    if {sizes(x), shape} == {(), (1,)}:  # MIL does not always tell these apart.
+        x = b.reshape(x, fixed(shape))
+    pairs = list(zip(sizes(x), shape, strict=False))
+    differs = any(None not in pair and pair[0] != pair[1] for pair in pairs)
+    if differs or len(sizes(x)) != len(shape) or dtype(x) != kind:
+        raise ValueError(
+            f"it is declared as {kind} {format_shape(shape)} "
+            f"but is {dtype(x)} {format_shape(sizes(x))}"
+        )
+    if isinstance(x, ir.Value) and x.shape is not None and x.producer() is not None:
+        known = zip(x.shape, shape, strict=True)
+        x.shape = ir.Shape([own if size is None else size for own, size in known])
+    return x
+
+
+def _preprocessing(feature: Any, block: Any, walk: _Walk) -> ImageSpec:
+    """coremltools writes an image's scale and bias as ops whose names say so."""
+    layout = features.layout(feature)
+    channels = 1 if layout == "GRAYSCALE" else 3
+    steps = {"mul": (1.0,) * channels, "add": (0.0,) * channels}
+    for op in block.operations:
+        suffix = {"mul": "__scaled__", "add": "__biased__"}.get(op.type)
+        if suffix is not None and op.outputs[0].name.startswith(feature.name + suffix):
+            amount = walk.arguments(op)["y"][0]
+            if isinstance(amount, np.ndarray) and amount.size in (1, channels):
+                steps[op.type] = tuple(np.resize(amount, channels).tolist())
+    return ImageSpec(layout, steps["mul"], steps["add"])

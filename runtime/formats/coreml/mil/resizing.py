@@ -1,0 +1,194 @@
+"""Readings of the MIL ops that sample an image on another grid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from normfold.runtime.formats.coreml.builder import (
+    Builder,
+    Tensor,
+    Unsupported,
+    choose,
+    dtype,
+    fixed,
+    rank,
+    sizes,
+)
+
+_GRIDS = {
+    "DEFAULT": "asymmetric",
+    "STRICT_ALIGN_CORNERS": "align_corners",
+    "ALIGN_CORNERS": "align_corners",
+    "UNALIGN_CORNERS": "half_pixel",
+    "OFFSET_CORNERS": "tf_crop_and_resize",
+}
+# The two nearest-neighbour rules: floor(i * in / out), and floor((i + 0.5) * in / out). Apple's
+# definitions state neither; its PyTorch and TensorFlow converters rely on them.
+_NEAREST_FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+_NEAREST_CENTRE: dict[str, Any] = {
+    "coordinate_transformation_mode": "half_pixel",
+    "nearest_mode": "round_prefer_ceil",
+}
+
+
+def upsample_nearest_neighbor(
+    b: Builder, x: Tensor, scale_factor_height: float = 1, scale_factor_width: float = 1
+) -> Tensor:
+    factors = [scale_factor_height, scale_factor_width]
+    return _by_factors(b, x, factors, mode="nearest", **_NEAREST_FLOOR)
+
+
+def upsample_bilinear(
+    b: Builder,
+    x: Tensor,
+    scale_factor_height: float = 1,
+    scale_factor_width: float = 1,
+    align_corners: bool = True,
+    half_pixel_centers: bool | None = None,
+) -> Tensor:
+    if align_corners and half_pixel_centers:
+        raise Unsupported("with both align_corners and half_pixel_centers")
+    unaligned = "asymmetric" if half_pixel_centers is False else "half_pixel"
+    grid = "align_corners" if align_corners else unaligned
+    factors = [scale_factor_height, scale_factor_width]
+    return _by_factors(b, x, factors, mode="linear", coordinate_transformation_mode=grid)
+
+
+def resize_nearest_neighbor(
+    b: Builder, x: Tensor, target_size_height: int, target_size_width: int
+) -> Tensor:
+    target = np.array([target_size_height, target_size_width])
+    return _to_size(b, x, target, mode="nearest", **_NEAREST_CENTRE)
+
+
+def resize_bilinear(
+    b: Builder,
+    x: Tensor,
+    target_size_height: int = 1,
+    target_size_width: int = 1,
+    sampling_mode: str = "DEFAULT",
+) -> Tensor:
+    return _linear(b, x, np.array([target_size_height, target_size_width]), sampling_mode)
+
+
+def resize(
+    b: Builder,
+    x: Tensor,
+    shape: Tensor,
+    resized_dims: int,
+    interpolation_mode: str = "LINEAR",
+    sampling_mode: str = "DEFAULT",
+) -> Tensor:
+    """The last `resized_dims` sizes come from `shape`, where 0 keeps a size."""
+    shape, own = b.cast(shape, np.int64), b.shape(x, -resized_dims)
+    target: Tensor
+    if isinstance(shape, np.ndarray) and isinstance(own, np.ndarray):
+        target = np.where(shape[-resized_dims:] == 0, own, shape[-resized_dims:])
+    else:
+        wanted = b.op("Slice", shape, [-resized_dims], fixed(sizes(shape)))
+        target = b.op("Where", b.op("Equal", wanted, 0), own, wanted)
+    if choose({"LINEAR": True, "NEAREST_NEIGHBOR": False}, interpolation_mode, "interpolation"):
+        return _linear(b, x, target, sampling_mode)
+    rule = choose({"DEFAULT": _NEAREST_CENTRE}, sampling_mode, "nearest neighbours and sampling")
+    return _to_size(b, x, target, mode="nearest", **rule)
+
+
+def _linear(b: Builder, x: Tensor, target: Tensor, sampling_mode: str) -> Tensor:
+    grid = choose(_GRIDS, sampling_mode, "sampling_mode")
+    region = None
+    if sampling_mode in ("ALIGN_CORNERS", "OFFSET_CORNERS"):
+        if not isinstance(target, np.ndarray):
+            raise Unsupported(f"with sampling_mode '{sampling_mode}' and a computed size")
+        if sampling_mode == "OFFSET_CORNERS":
+            margin = 0.5 / np.maximum(target, 1)
+            region = np.concatenate([margin, 1 - margin]).astype(np.float32)
+        elif (target == 1).any():  # A lone sample sits at the centre, as it does in a crop.
+            grid, region = (
+                "tf_crop_and_resize",
+                np.repeat(np.array([0, 1], np.float32), target.size),
+            )
+    return _to_size(b, x, target, region, mode="linear", coordinate_transformation_mode=grid)
+
+
+def _by_factors(b: Builder, x: Tensor, factors: Sequence[float], **rule: Any) -> Tensor:
+    """With a fractional factor, the grid follows the rounded size and not the factor."""
+    if min(factors) <= 0:
+        raise ValueError("its scale factors must be positive")
+    if all(float(factor).is_integer() for factor in factors):
+        return b.op("Resize", x, None, np.array([1] * (rank(x) - 2) + [*factors], "f4"), **rule)
+    own, scales = b.cast(b.shape(x, -2), np.float32), np.array(factors, np.float32)
+    scaled = own * scales if isinstance(own, np.ndarray) else b.op("Mul", own, scales)
+    return _to_size(b, x, scaled, **rule)
+
+
+def _to_size(
+    b: Builder, x: Tensor, target: Tensor, region: Tensor | None = None, **rule: Any
+) -> Tensor:
+    (count,) = fixed(sizes(target))
+    if isinstance(target, np.ndarray) and target.min() < 1:
+        raise ValueError("its target size must be positive")
+    axes = list(range(rank(x) - count, rank(x)))
+    return b.op("Resize", x, region, None, b.cast(target, np.int64), axes=axes, **rule)
+
+
+def resample(
+    b: Builder,
+    x: Tensor,
+    coordinates: Tensor,
+    sampling_mode: str,
+    padding_mode: str,
+    padding_value: float,
+    coordinates_mode: str,
+    align_corners: bool,
+) -> Tensor:
+    mode = choose({"bilinear": "linear", "nearest": "nearest"}, sampling_mode, "sampling_mode")
+    paddings = {"constant": "zeros", "border": "border"}
+    paddings |= dict.fromkeys(["reflection", "symmetric"], "reflection")
+    padding = choose(paddings, padding_mode, "padding_mode")
+    # Coordinates are rescaled to [-1, 1], for which float16 is too coarse.
+    image, grid = b.cast(x, np.float32), b.cast(coordinates, np.float32)
+    if coordinates_mode == "unnormalized":
+        align_corners = True
+        grid = b.op("Sub", b.op("Div", b.op("Mul", grid, 2.0), _extent(b, x, -1)), 1.0)
+    elif coordinates_mode == "normalized_zero_to_one":
+        grid = b.op("Sub", b.op("Mul", grid, 2.0), 1.0)
+    elif coordinates_mode != "normalized_minus_one_to_one":
+        raise Unsupported(f"with coordinates_mode '{coordinates_mode}'")
+    if padding_mode == "symmetric" and align_corners:
+        # ONNX mirrors about the pixels' outer edge only when corners are not aligned.
+        align_corners = False
+        grid = b.op("Mul", grid, b.op("Div", _extent(b, x, -1), _extent(b, x, 0)))
+    offset = padding_value if padding == "zeros" else 0
+    image = b.op("Sub", image, offset) if offset else image
+    y = b.op(
+        "GridSample", image, grid, mode=mode, padding_mode=padding, align_corners=int(align_corners)
+    )
+    return b.cast(b.op("Add", y, offset) if offset else y, dtype(x))
+
+
+def _extent(b: Builder, x: Tensor, change: int) -> Tensor:
+    """(width, height) plus `change`, and at least 1."""
+    both = b.cast(b.join(b.shape(x, 3), b.shape(x, 2, 3)), np.float32)
+    return b.op("Max", b.op("Add", both, change), 1.0)
+
+
+def affine(
+    b: Builder,
+    x: Tensor,
+    transform_matrix: Tensor,
+    output_height: int,
+    output_width: int,
+    sampling_mode: str,
+    padding_mode: str,
+    padding_value: float,
+    coordinates_mode: str,
+    align_corners: bool,
+) -> Tensor:
+    choose({"normalized_minus_one_to_one": None}, coordinates_mode, "coordinates_mode")
+    matrices = b.reshape(b.cast(transform_matrix, np.float32), [-1, 2, 3])
+    matrices = b.op("Expand", matrices, b.join(b.shape(x, 0, 1), [2, 3]))
+    size = b.join(b.shape(x, 0, 2), [output_height, output_width])
+    grid = b.op("AffineGrid", matrices, size, align_corners=int(align_corners))
+    modes = sampling_mode, padding_mode, padding_value, coordinates_mode, align_corners
+    return resample(b, x, grid, *modes)

@@ -1,0 +1,180 @@
+"""Reads a Core ML file into the IR, from its saved bytes alone."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.formats.coreml import features, package
+from normfold.runtime.formats.coreml.builder import Builder, Tensor, dtype, rank
+from normfold.runtime.formats.coreml.features import Origin, Results
+from normfold.runtime.formats.coreml.mil.program import read_program
+from normfold.runtime.formats.coreml.network.walk import (
+    NETWORKS,
+    implies_batch,
+    mixes_samples,
+    read_network,
+)
+from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
+from normfold.runtime.graph.values import IR_VERSION
+
+_METADATA_FIELDS = {"author": "author", "license": "license", "version": "versionString"}
+
+
+def read_coreml(path: Path) -> ir.Model:
+    """The model as an ONNX graph with the types that were saved.
+
+    An image input takes pixels, and its preprocessing is part of the graph. A classifier gives
+    its probabilities as a tensor.
+    """
+    spec = package.read_spec(path)
+    try:
+        return _read(path, spec)
+    except NormfoldError as error:
+        raise NormfoldError(f"Cannot read '{path}'. {error}") from error
+    except OSError as error:
+        raise NormfoldError(f"Cannot read '{path}': {error.strerror}.") from error
+
+
+def stages(spec: Any) -> Iterator[Any]:
+    """The models of a pipeline in order, or the model itself."""
+    kind = spec.WhichOneof("Type")
+    if kind not in ("pipeline", "pipelineClassifier", "pipelineRegressor"):
+        yield spec
+        return
+    for model in (spec.pipeline if kind == "pipeline" else getattr(spec, kind).pipeline).models:
+        yield from stages(model)
+
+
+def has_implied_batch(spec: Any) -> bool:
+    """Whether the graph has a batch axis that the model's description does not."""
+    return all(map(implies_batch, stages(spec)))
+
+
+def _read(path: Path, spec: Any) -> ir.Model:
+    b, refusals = Builder(), Refusals()
+    origin, described = features.origin(spec), features.description(spec)
+    for number, stage in enumerate(stages(spec), start=1):
+        if (kind := stage.WhichOneof("Type")) not in ("mlProgram", *NETWORKS):
+            refusals.add(f"a model of the kind {kind}", f"stage {number}")
+    for feature in described.state:
+        refusals.add("state kept between predictions", feature.name)
+    refusals.check()
+
+    batched = has_implied_batch(spec)
+    tensors: dict[str, Tensor] = {}
+    for feature in described.input:
+        with refusals.reading("input", feature.name):
+            tensors[feature.name] = _add_input(b, feature, origin, batched)
+    refusals.check()
+    if batched and any(map(mixes_samples, stages(spec))):
+        for value in b.graph.inputs:  # A prediction is of one sample, so its statistics are too.
+            value.shape = ir.Shape([1, *(value.shape or ())[1:]])
+    whole = Results(tensors)
+    for stage in stages(spec):
+        results = _read_stage(b, stage, path, whole.outputs, origin, refusals, batched)
+        whole.outputs |= results.outputs
+        whole.images = results.images | whole.images
+        whole.classes = results.classes or whole.classes
+    for feature, value in zip(described.input, b.graph.inputs, strict=True):
+        if (image := origin.images.get(feature.name, whole.images.get(feature.name))) is not None:
+            mark_image(value, image)
+    for feature in _tensor_outputs(described, whole):
+        with refusals.reading("output", feature.name):
+            _add_output(b, feature, whole.outputs, origin)
+    refusals.check()
+    if not b.graph.outputs:
+        raise NormfoldError("It has no outputs.")
+    return _model(b.graph, spec.description.metadata, whole)
+
+
+def _read_stage(
+    b: Builder,
+    spec: Any,
+    path: Path,
+    tensors: Mapping[str, Tensor],
+    origin: Origin,
+    refusals: Refusals,
+    batched: bool,
+) -> Results:
+    names = [feature.name for feature in features.description(spec).input]
+    if missing := [name for name in names if name not in tensors]:
+        raise NormfoldError(f"Nothing in its pipeline provides '{missing[0]}'.")
+    inputs = {name: tensors[name] for name in names}
+    if spec.WhichOneof("Type") == "mlProgram":
+        return read_program(b, spec, path, inputs, origin, refusals)
+    return read_network(b, spec, inputs, refusals, batched)
+
+
+def _add_input(b: Builder, feature: Any, origin: Origin, batched: bool) -> Tensor:
+    """The graph takes what the source model took; the result is what Core ML is given."""
+    name = origin.name(feature.name)
+    if b.unique(name) != name:
+        raise ValueError("its name is empty or taken")
+    value = features.declare_input(feature, name, batched=batched)
+    b.graph.inputs.append(value)
+    b.begin(name)
+    if name != feature.name:
+        value.metadata_props[ALIAS_KEY] = feature.name
+    saved = dtype(value)
+    if feature.name in origin.dtypes:
+        value.type = ir.TensorType(ir.DataType.from_numpy(origin.dtypes[feature.name]))
+    if feature.name in origin.scalars:
+        value.shape = ir.Shape([])
+        return b.cast(b.reshape(value, [1]), saved)
+    return b.cast(value, saved)
+
+
+def _tensor_outputs(described: Any, results: Results) -> list[Any]:
+    """A classifier loses its label, and its dictionary if another output holds the same numbers."""
+    if results.classes is None:
+        return list(described.output)
+    kept = [f for f in described.output if f.name != described.predictedFeatureName]
+    if not described.predictedProbabilitiesName:  # The label's name goes to the probabilities.
+        kept = [f for f in described.output if f.name in results.outputs]
+    arrays = [f for f in kept if not f.type.HasField("dictionaryType")]
+    tensors = [results.outputs.get(feature.name) for feature in arrays]
+    dictionaries = [
+        feature
+        for feature in kept
+        if feature not in arrays
+        and all(results.outputs.get(feature.name) is not t for t in tensors)
+    ]
+    return dictionaries + arrays
+
+
+def _add_output(b: Builder, feature: Any, tensors: Mapping[str, Tensor], origin: Origin) -> None:
+    if feature.name not in tensors:
+        raise ValueError("nothing in the model makes it")
+    x, name = tensors[feature.name], origin.name(feature.name)
+    b.begin(name)
+    if features.holds_bytes(feature):
+        x = b.op("Clip", x, 0.0, 255.0)
+    if feature.name in origin.scalars and rank(x) > 0:
+        x = b.reshape(x, [])
+    value = b.add_output(b.cast(x, origin.dtypes.get(feature.name, dtype(x))), name)
+    value.doc_string = feature.shortDescription or None
+    if value.name != feature.name:
+        value.metadata_props[ALIAS_KEY] = feature.name
+
+
+def _model(graph: ir.Graph, metadata: Any, results: Results) -> ir.Model:
+    props = {key: getattr(metadata, name) for key, name in _METADATA_FIELDS.items()}
+    props = {key: text for key, text in props.items() if text}
+    props.update(sorted(metadata.userDefined.items()))
+    props.pop(features.ORIGIN_KEY, None)
+    model = ir.Model(
+        graph,
+        ir_version=IR_VERSION,
+        producer_name="normfold",
+        doc_string=metadata.shortDescription or None,
+        metadata_props=props,
+    )
+    if results.classes is not None:
+        mark_classes(model, results.classes)
+    RemoveUnusedNodesPass()(model)
+    return model

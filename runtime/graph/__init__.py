@@ -1,0 +1,1 @@
+"""Reading, building and editing graphs, and what each op is."""

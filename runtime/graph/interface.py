@@ -1,0 +1,119 @@
+"""What a model takes and returns, whatever format it was read from.
+
+Facts that ONNX has no field for (image inputs, class names, a second name) travel in the
+metadata of the IR model, so that they survive every pass.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from normfold.runtime.base.errors import NormfoldError
+
+REAL = (int, float, np.integer, np.floating)
+"""What `isinstance` accepts as a number in a setting."""
+
+Array = NDArray[Any]
+Tensors = Mapping[str, Array]
+
+IMAGE_KEY = "normfold.image"
+ALIAS_KEY = "normfold.alias"
+CLASSES_KEY = "normfold.classes"
+
+
+class Rows(Protocol):
+    """Samples stacked on the first axis, which may still be on disk. An array is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Any, /) -> Any:
+        """An array of the rows picked by a slice or an array of indices; `...` picks all."""
+
+
+Samples = Mapping[str, Rows]
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    """An input that takes pixels from 0 to 255, channels first, in the order of `layout`.
+
+    The model itself computes `pixels * scale + bias`, with one scale and bias a channel.
+    """
+
+    layout: Literal["RGB", "BGR", "GRAYSCALE"]
+    scale: tuple[float, ...]
+    bias: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A size is a number, a name or None; a shape of None has no known rank.
+
+    `alias` is the name in the saved file, where the format forbade the original one.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+    alias: str | None = None
+    image: ImageSpec | None = None
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} {format_shape(self.shape)}"
+
+
+def format_shape(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "(any shape)"
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def describe(value: ir.Value) -> TensorSpec:
+    assert value.name is not None
+    if not isinstance(value.type, ir.TensorType):
+        raise NormfoldError(f"'{value.name}' is not a tensor; models must take and return tensors.")
+    shape = None if value.shape is None else tuple(_size(dim) for dim in value.shape)
+    image = None
+    if (text := value.metadata_props.get(IMAGE_KEY)) is not None:
+        facts = json.loads(text)
+        image = ImageSpec(facts["layout"], tuple(facts["scale"]), tuple(facts["bias"]))
+    alias = value.metadata_props.get(ALIAS_KEY)
+    return TensorSpec(value.name, value.type.dtype.numpy(), shape, alias, image)
+
+
+def _size(dim: int | ir.SymbolicDim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None  # Paddle writes -1 for a dynamic size.
+    return dim.value if dim.value not in ("", "?") else None
+
+
+def input_specs(model: ir.Model) -> list[TensorSpec]:
+    """The inputs that must be fed."""
+    return [describe(value) for value in model.graph.inputs if not value.is_initializer()]
+
+
+def output_specs(model: ir.Model) -> list[TensorSpec]:
+    return [describe(value) for value in model.graph.outputs]
+
+
+def mark_image(value: ir.Value, image: ImageSpec) -> None:
+    value.metadata_props[IMAGE_KEY] = json.dumps(asdict(image))
+
+
+def class_names(model: ir.Model) -> list[str] | list[int] | None:
+    text = model.metadata_props.get(CLASSES_KEY)
+    return None if text is None else list(json.loads(text))
+
+
+def mark_classes(model: ir.Model, names: Sequence[str] | Sequence[int]) -> None:
+    model.metadata_props[CLASSES_KEY] = json.dumps(list(names))

@@ -1,0 +1,82 @@
+"""Which tensor of the source each tensor of a converted model stands for.
+
+One rule holds through all passes: a value bears a source tensor's name only while it holds that
+tensor's numbers. A pass that changes what a value holds calls `rescaled` or `replaced`, which
+rename it. `record` saves the relations in the model's metadata and `recorded` reads them back.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
+
+from normfold.runtime.base.errors import NormfoldError
+
+PAIRING_KEY = "normfold.pairing"
+_VERSION = 1
+_META = "normfold.lineage"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """value = scale * source + shift, where both broadcast against the value."""
+
+    source: str
+    scale: NDArray[np.float64]
+    shift: NDArray[np.float64]
+
+
+def rescaled(value: ir.Value, scale: ArrayLike, shift: ArrayLike = 0.0) -> None:
+    """Note that a value now holds `scale * old + shift`; both must broadcast against it."""
+    assert value.name is not None
+    scale, shift = np.asarray(scale, np.float64), np.asarray(shift, np.float64)
+    if _META not in value.meta:
+        value.meta[_META] = Lineage(value.name, scale, shift)
+        value.name += ".scaled"
+    elif (old := value.meta[_META]) is not None:
+        value.meta[_META] = Lineage(old.source, scale * old.scale, scale * old.shift + shift)
+
+
+def replaced(value: ir.Value) -> None:
+    """Note that a value no longer stands for any tensor of the source."""
+    if _META not in value.meta:
+        value.name = f"{value.name}.new"
+    value.meta[_META] = None
+
+
+def takes_over(value: ir.Value, old: ir.Value) -> None:
+    """Note that a value holds what `old`, which is to be removed, held; it takes that name."""
+    value.name = old.name
+    value.meta.pop(_META, None)
+    if _META in old.meta:
+        value.meta[_META] = old.meta[_META]
+
+
+def record(model: ir.Model) -> None:
+    """Store the relations of the main graph's tensors, once their names are final."""
+    moved = {
+        value.name: [link.source, link.scale.tolist(), link.shift.tolist()]
+        for node in model.graph
+        for value in node.outputs
+        if (link := value.meta.get(_META)) is not None
+    }
+    pairing = {"version": _VERSION, "rescaled": moved}
+    model.metadata_props[PAIRING_KEY] = json.dumps(pairing, separators=(",", ":"))
+
+
+def recorded(model: ir.Model) -> dict[str, Lineage] | None:
+    """The stored relations by tensor name; None for a model that another tool wrote."""
+    if (text := model.metadata_props.get(PAIRING_KEY)) is None:
+        return None
+    try:
+        pairing = json.loads(text)
+        if pairing["version"] > _VERSION:
+            raise NormfoldError("The model was written by a newer normfold; upgrade to pair it.")
+        return {
+            name: Lineage(source, np.asarray(scale, np.float64), np.asarray(shift, np.float64))
+            for name, (source, scale, shift) in pairing["rescaled"].items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise NormfoldError(f"The model's '{PAIRING_KEY}' metadata is damaged.") from error

@@ -1,5 +1,0 @@
-"""The layer's kernels for the CPU, compiled by Numba."""
-
-from normfold.runtime.kernels.cpu.calls import open_kernels
-
-__all__ = ["open_kernels"]

@@ -1,0 +1,128 @@
+"""Cutting any number of samples into runs that a model accepts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.interface import Array, Rows, Samples, TensorSpec, format_shape
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One run. Its first `count` rows are samples; any further ones, up to `size`, are padding.
+
+    `size` is 0 where the inputs have no batch axis, and the run is one sample.
+    """
+
+    feeds: dict[str, Array]
+    count: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`steps` gives the rows of each input in one run, or says that it has no batch axis and goes
+    in one `stacked` entry at a time, or `whole` each time."""
+
+    samples: Samples
+    steps: dict[str, int | Literal["stacked", "whole"]]
+    count: int
+    size: int
+    padded: bool
+
+    def __len__(self) -> int:
+        return -(-self.count // max(self.size, 1))
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.batch(index) for index in range(len(self)))
+
+    def batch(self, index: int) -> Batch:
+        feeds = {}
+        for name, step in self.steps.items():
+            rows = self.samples[name]
+            if step == "whole":
+                array = rows[...]
+            elif step == "stacked":
+                array = rows[index : index + 1][0]
+            else:
+                array = rows[index * step : (index + 1) * step]
+                if self.padded and len(array) < step:
+                    array = array[np.arange(step) % len(array)]
+            feeds[name] = np.asarray(array, order="C")
+        count = min(self.size, self.count - index * self.size) or 1
+        return Batch(feeds, count, self.size if self.padded or not self.size else count)
+
+
+def fits(spec: TensorSpec, shape: Sequence[int]) -> bool:
+    if spec.shape is None:
+        return True
+    return len(shape) == len(spec.shape) and all(
+        size == wanted
+        for size, wanted in zip(shape, spec.shape, strict=True)
+        if isinstance(wanted, int)
+    )
+
+
+def fixed_rows(spec: TensorSpec) -> int | None:
+    return spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) else None
+
+
+def _stacked(spec: TensorSpec, rows: Rows) -> bool:
+    return spec.shape is not None and len(rows.shape) == len(spec.shape) + 1
+
+
+def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Plan:
+    """A fixed batch size rules. A dynamic one takes `size` rows a run, or all if that is None."""
+    listed = [spec for spec in specs if samples[spec.name].shape]
+    if not listed:
+        return Plan(samples, {spec.name: "whole" for spec in specs}, 1, 0, False)
+    lengths = {spec.name: samples[spec.name].shape[0] for spec in listed}
+
+    def runs(spec: TensorSpec) -> float:
+        step = 1 if _stacked(spec, samples[spec.name]) else fixed_rows(spec)
+        return lengths[spec.name] / step if step else 1
+
+    # The input that needs the most runs, or else has the most data, sets the pace.
+    misfits = [spec for spec in listed if not fits(spec, samples[spec.name].shape)]
+    if misfits:
+        leader = max(misfits, key=runs)
+    else:
+        leader = max(listed, key=lambda spec: np.prod(samples[spec.name].shape))
+    count, step = lengths[leader.name], fixed_rows(leader)
+    if count == 0:
+        raise NormfoldError(f"Input '{leader.name}' has no samples.")
+    if _stacked(leader, samples[leader.name]):
+        step = 0
+    elif step is None:
+        tied = any(fixed_rows(spec) == count for spec in listed)
+        flat = len(samples[leader.name].shape) == 1
+        step = count if size is None or tied or flat else min(size, count)
+    result = Plan(samples, {}, count, step, fixed_rows(leader) is not None)
+
+    for spec in specs:
+        rows, own = samples[spec.name], fixed_rows(spec)
+        length = lengths.get(spec.name)
+        if _stacked(spec, rows) and length == len(result):
+            result.steps[spec.name] = "stacked"
+        elif not _stacked(spec, rows) and length == count and own in (None, step):
+            result.steps[spec.name] = step or 1
+        elif not _stacked(spec, rows) and own and length == own * len(result):
+            result.steps[spec.name] = own
+        elif fits(spec, rows.shape):
+            result.steps[spec.name] = "whole"
+        else:
+            raise NormfoldError(
+                f"The inputs hold different numbers of samples: '{leader.name}' has {count}, but "
+                f"'{spec.name}' has shape {format_shape(rows.shape)}."
+            )
+    return result
+
+
+def batches(
+    specs: Sequence[TensorSpec], samples: Samples, size: int = 8
+) -> Iterator[dict[str, Array]]:
+    """Feeds that the model runs as they are; a short fixed batch is filled by repeating rows."""
+    return (batch.feeds for batch in plan(specs, samples, size))
