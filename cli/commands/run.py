@@ -14,7 +14,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.samples.options import ImageOptions
 
 if TYPE_CHECKING:
-    from normfold.runtime.graph.interface import Array, Tensors
+    from normfold.runtime.base.types import Array, Tensors
 
 _MOST_SAMPLES = 10
 

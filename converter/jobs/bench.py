@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.session import Progress, Session, load
-from normfold.runtime.formats.table import is_coreml, read_model, usual_shapes
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array, Progress
+from normfold.runtime.engines.session import Session, load
+from normfold.runtime.formats.table import is_coreml, read_model
+from normfold.runtime.graph.shape_limits import usual_shapes
+from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
 from normfold.runtime.samples.batching import plan
-from normfold.runtime.samples.generated import Shapes, generate, narrowed, resolve_shapes
+from normfold.runtime.samples.generated import generate
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 
@@ -84,7 +86,7 @@ def _one_run(
         return plan(session.inputs, read_samples(inputs, session.inputs, images), 1).batch(0).feeds
     usual = usual_shapes(read_model(path)) if is_coreml(path) else {}
     chosen = usual | resolve_shapes(shapes, session.inputs)
-    specs = [narrowed(spec, chosen.get(spec.name)) for spec in session.inputs]
+    specs = [with_sizes(spec, chosen.get(spec.name)) for spec in session.inputs]
     if not (found := generate(specs, session.run, batch=1)):
         raise NormfoldError(f"No generated input runs on {path}; give --inputs or --shape.")
     return found[0]

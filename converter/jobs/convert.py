@@ -8,7 +8,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from normfold.converter.jobs.verify import Shape, as_shapes
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.options import CoreMLOptions
@@ -23,11 +22,11 @@ from normfold.converter.sources.source import Source, open_source
 from normfold.converter.targets.onnx.write import own_data_files
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath, check_output, staged
-from normfold.runtime.engines.session import Progress
+from normfold.runtime.base.types import Progress
 from normfold.runtime.formats.onnx.read import data_files
 from normfold.runtime.formats.table import is_coreml
 from normfold.runtime.graph.interface import input_specs
-from normfold.runtime.samples.generated import Shapes, resolve_shapes
+from normfold.runtime.graph.shapes import ShapeArgument, Shapes, as_shapes, resolve_shapes
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource
 
@@ -36,7 +35,7 @@ def convert(
     source: Any,
     *outputs: StrPath | Sequence[StrPath],
     inputs: SampleSource | None = None,
-    shape: Shape | None = None,
+    shape: ShapeArgument | None = None,
     precision: Precision | None = None,
     keep_norms: bool = False,
     check: bool = True,
@@ -46,6 +45,7 @@ def convert(
     neuron: Any = None,
     epsilon: float | None = None,
     weights: StrPath | None = None,
+    partial: bool = False,
     trust: bool = False,
     axis: int | None = None,
     example_inputs: Any = None,
@@ -65,6 +65,7 @@ def convert(
         epsilon=epsilon,
         axis=axis,
         weights=weights,
+        partial=partial,
         trust=trust,
         example_inputs=example_inputs,
     )

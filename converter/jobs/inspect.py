@@ -10,12 +10,12 @@ from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.fold.fold import fold
 from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.sources.options import ImportOptions
-from normfold.converter.sources.source import Shapes, open_source
+from normfold.converter.sources.source import open_source
 from normfold.runtime.engines.coreml.placement import Placement, placement
-from normfold.runtime.engines.ort import weights
 from normfold.runtime.formats.table import is_coreml
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
-from normfold.runtime.samples.generated import resolve_shapes
+from normfold.runtime.graph.shapes import Shapes, resolve_shapes
+from normfold.runtime.graph.values import weights
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from normfold.converter.jobs.tuning_job import Job, Saving
-from normfold.converter.jobs.verify import Shape
 from normfold.converter.pipeline.reports import ConversionReport, Precision
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath, check_output
-from normfold.runtime.graph.interface import REAL, Array, Rows, class_names, output_specs
+from normfold.runtime.base.types import REAL, Array, Rows
+from normfold.runtime.graph.interface import class_names, output_specs
+from normfold.runtime.graph.shapes import ShapeArgument
 from normfold.runtime.layer.kernels.optimizers import SGD, Adam, Optimizer
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_labels
@@ -65,7 +66,7 @@ def adapt(
     batch_size: int = 64,
     seed: int = 0,
     images: ImageOptions | None = None,
-    shape: Shape | None = None,
+    shape: ShapeArgument | None = None,
     precision: Precision | None = None,
     keep_norms: bool = False,
     check: bool = True,
@@ -118,7 +119,7 @@ def train(
     checkpoint_every: int | None = None,
     resume: bool = False,
     images: ImageOptions | None = None,
-    shape: Shape | None = None,
+    shape: ShapeArgument | None = None,
     precision: Precision | None = None,
     keep_norms: bool = False,
     check: bool = True,

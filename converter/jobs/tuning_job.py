@@ -8,20 +8,20 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.jobs.convert import check_outputs, export
-from normfold.converter.jobs.verify import Shape, as_shapes
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.pipeline.reports import ConversionReport, Precision
 from normfold.converter.targets.coreml.prepare import prepare
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.engines.emulation import HALVES, retype, uses_half
+from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.formats.onnx.read import data_files
 from normfold.runtime.formats.table import is_coreml, read_model
-from normfold.runtime.graph.interface import Array, input_specs
+from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
+from normfold.runtime.graph.interface import input_specs
+from normfold.runtime.graph.shapes import ShapeArgument, Shapes, as_shapes, resolve_shapes
 from normfold.runtime.graph.values import constant, initializer_to_input, label
-from normfold.runtime.samples.generated import Shapes, resolve_shapes
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.samples.rows import LazyRows
@@ -34,12 +34,10 @@ CHECKED_SAMPLES = 16
 RANGED_SAMPLES = 256
 """Float16 output is checked on more samples, since they also give its ranges."""
 
-_TO_FLOAT32 = dict.fromkeys((*HALVES, ir.DataType.DOUBLE), ir.DataType.FLOAT)
-
 
 @dataclass(frozen=True)
 class Saving:
-    shape: Shape | None = None
+    shape: ShapeArgument | None = None
     precision: Precision | None = None
     keep_norms: bool = False
     check: bool = True
@@ -65,10 +63,10 @@ class Job:
         self._shapes: Shapes = resolve_shapes(as_shapes(saving.shape), input_specs(self.model))
         canonicalise(self.model, self._shapes)
         if saving.precision == "fp32":
-            retype(self.model, _TO_FLOAT32)
+            retype(self.model, TO_FLOAT32)
         if any(map(is_coreml, self.paths)):  # What Core ML refuses is known before the work.
             trial = self.model.clone()
-            retype(trial, _TO_FLOAT32)
+            retype(trial, TO_FLOAT32)
             prepare(trial, CoreMLOptions())
 
         self.norms = own_norms(self.model.graph)
@@ -114,7 +112,7 @@ class Job:
         graph.outputs[:] = [known[name] for name in outputs]
         for value in graph.outputs:
             value.shape = None
-        retype(model, _TO_FLOAT32)
+        retype(model, TO_FLOAT32)
         canonicalise(model, self.data.shapes)
 
         made = (value for node in graph for value in node.outputs if value.name)

@@ -15,9 +15,8 @@ from normfold.converter.parity.results import Parity
 from normfold.converter.parity.trials import Subject
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.engines.emulation import uses_half
+from normfold.runtime.base.types import Array, Progress
 from normfold.runtime.engines.session import (
-    Progress,
     check_device,
     coreml_session,
     exact_session,
@@ -25,17 +24,12 @@ from normfold.runtime.engines.session import (
     plan_runs,
 )
 from normfold.runtime.formats.table import is_coreml, read_model
-from normfold.runtime.graph.interface import Array, TensorSpec
+from normfold.runtime.graph.dtypes import uses_half
+from normfold.runtime.graph.interface import TensorSpec
+from normfold.runtime.graph.shapes import ShapeArgument, resolve_shapes
 from normfold.runtime.samples.array_files import open_arrays
-from normfold.runtime.samples.generated import resolve_shapes
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
-
-Shape = Sequence[int] | Mapping[str, Sequence[int]]
-
-
-def as_shapes(shape: Shape | None) -> Mapping[str, Sequence[int]]:
-    return {} if shape is None else shape if isinstance(shape, Mapping) else {"": shape}
 
 
 def as_reference(model: ir.Model) -> Subject:
@@ -67,7 +61,7 @@ def verify(
     expected: SampleSource | None = None,
     tolerance: float | None = None,
     layers: bool = False,
-    shape: Shape | None = None,
+    shape: ShapeArgument | None = None,
     device: str = "auto",
     images: ImageOptions | None = None,
     progress: Progress | None = None,
@@ -96,7 +90,7 @@ def verify(
         None if inputs is None else interfaces.read(inputs, images),
         uses_half(ours.model) or _computes_in_half(candidate, theirs, device),
         tolerance,
-        [resolve_shapes(as_shapes(shape), ours.session.inputs)],
+        [resolve_shapes(shape, ours.session.inputs)],
         progress,
     )
     parity = comparison.outputs()

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.results import Divergence
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST_NORMAL
-from normfold.runtime.graph.interface import Array, Tensors
 from normfold.runtime.graph.values import label
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")

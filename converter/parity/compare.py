@@ -11,9 +11,9 @@ from normfold.converter.parity.metric import Tally, usual_tolerance
 from normfold.converter.parity.results import Parity
 from normfold.converter.parity.trials import Subject, Trials, make_trials
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.session import Progress, exact_session
-from normfold.runtime.graph.interface import Samples
-from normfold.runtime.samples.generated import Shapes
+from normfold.runtime.base.types import Progress, Samples
+from normfold.runtime.engines.session import exact_session
+from normfold.runtime.graph.shapes import Shapes
 
 _SENSITIVITY_MARGIN = 10
 _MEANINGLESS = 0.25  # A limit above this would let a wrong model pass.

@@ -8,16 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import (
-    Array,
-    ImageSpec,
-    Rows,
-    Samples,
-    Tensors,
-    TensorSpec,
-    input_specs,
-    output_specs,
-)
+from normfold.runtime.base.types import Array, Rows, Samples, Tensors
+from normfold.runtime.graph.interface import ImageSpec, TensorSpec, input_specs, output_specs
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.folders import is_image
 from normfold.runtime.samples.options import ImageOptions

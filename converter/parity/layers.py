@@ -14,9 +14,9 @@ from normfold.converter.parity.probe import FORCED, Probe, Record, typical
 from normfold.converter.parity.results import Divergence, LayerParity
 from normfold.converter.parity.tensors import Pair, activations, floats, pair_tensors, segment
 from normfold.converter.parity.trials import Subject, Trials
-from normfold.runtime.engines.ort import Runner, exact_runner
-from normfold.runtime.engines.session import Progress
-from normfold.runtime.graph.interface import Array, Tensors, TensorSpec
+from normfold.runtime.base.types import Array, Progress, Runner, Tensors
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.graph.values import label
 from normfold.runtime.samples.batching import plan
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normfold.converter.parity.results import OutputParity
-from normfold.runtime.graph.interface import Array, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import format_shape
 
 FLOAT32_TOLERANCE = 1e-4
 FLOAT16_TOLERANCE = 2e-2

@@ -16,9 +16,9 @@ from normfold.converter.parity.jitter import jittered
 from normfold.converter.parity.metric import squeezed
 from normfold.converter.parity.tensors import Pair, activations
 from normfold.converter.parity.trials import Trial
+from normfold.runtime.base.types import Array, Runner, Tensors
 from normfold.runtime.engines.emulation import widen
-from normfold.runtime.engines.ort import Runner, exact_runner
-from normfold.runtime.graph.interface import Array, Tensors
+from normfold.runtime.engines.ort import exact_runner
 
 FORCED = "#candidate"
 _NOISE_MARGIN = 10

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.metric import squeezed
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph import lineage
-from normfold.runtime.graph.interface import Array, Tensors
 
 _SKETCH = 1024  # Elements of a tensor that stand for it when looking for its twin.
 _CLOSE = 0.1
@@ -155,7 +155,7 @@ def _by_name(
         link = links.get(name)
         source = name if link is None else link.source
         # Two conversions of one source may have changed a tensor each in their own way.
-        changed = source in reference_links or (source.endswith(".new") and reference_links)
+        changed = source in reference_links or (lineage.is_replacement(source) and reference_links)
         if not changed and _alike(expected.get(source), array) and _broadcasts(link, array):
             pairs.append(Pair(source, name, link))
     return pairs

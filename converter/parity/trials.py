@@ -7,11 +7,13 @@ import onnx_ir as ir
 
 from normfold.converter.parity.interfaces import Interfaces, in_layout_of, match_interfaces
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array, Samples, Tensors
 from normfold.runtime.engines.session import Session, plan_runs
-from normfold.runtime.formats.table import usual_shapes
-from normfold.runtime.graph.interface import Array, Samples, Tensors, TensorSpec
+from normfold.runtime.graph.interface import TensorSpec
+from normfold.runtime.graph.shape_limits import usual_shapes
+from normfold.runtime.graph.shapes import Shapes, with_sizes
 from normfold.runtime.samples.batching import Batch, fixed_rows, plan
-from normfold.runtime.samples.generated import Shapes, generate, narrowed
+from normfold.runtime.samples.generated import generate
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ def _to_generate(
     spec: TensorSpec, other: TensorSpec | None, chosen: Shapes, usual: tuple[Shapes, Shapes]
 ) -> TensorSpec:
     """The reference's input, with the sizes that the user, else either model, asks for."""
-    spec = narrowed(spec, chosen.get(spec.name))
+    spec = with_sizes(spec, chosen.get(spec.name))
     if other is None:
-        return narrowed(spec, usual[0].get(spec.name))
-    spec = narrowed(spec, in_layout_of(spec, narrowed(other, usual[1].get(other.name))))
-    return replace(narrowed(spec, usual[0].get(spec.name)), image=spec.image or other.image)
+        return with_sizes(spec, usual[0].get(spec.name))
+    spec = with_sizes(spec, in_layout_of(spec, with_sizes(other, usual[1].get(other.name))))
+    return replace(with_sizes(spec, usual[0].get(spec.name)), image=spec.image or other.image)
 
 
 def make_trials(

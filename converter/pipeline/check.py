@@ -12,18 +12,18 @@ from normfold.converter.parity.compare import Comparison
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.results import Parity
 from normfold.converter.parity.trials import Subject
-from normfold.converter.pipeline.output import TO_FLOAT32, Settings, write_output
+from normfold.converter.pipeline.output import Settings, write_output
 from normfold.converter.pipeline.reports import (
     ConversionReport,
     OutputReport,
     ParityError,
 )
 from normfold.converter.sources.source import Source
-from normfold.runtime.engines.emulation import retype, uses_half
+from normfold.runtime.base.types import Samples
 from normfold.runtime.engines.session import session_of
 from normfold.runtime.formats.table import is_coreml
-from normfold.runtime.graph.interface import Samples
-from normfold.runtime.samples.generated import Shapes
+from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
+from normfold.runtime.graph.shapes import Shapes
 
 
 def source_subject(model: ir.Model, source: Source) -> Subject:

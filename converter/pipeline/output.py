@@ -21,16 +21,15 @@ from normfold.converter.pipeline.reports import (
 )
 from normfold.converter.targets.coreml.prepare import prepare
 from normfold.converter.targets.onnx.write import write_onnx
-from normfold.runtime.engines.emulation import HALVES, dtypes, retype
-from normfold.runtime.engines.ort import Runner, exact_runner
-from normfold.runtime.engines.session import Progress
-from normfold.runtime.formats.table import is_coreml, read_model, usual_shapes
+from normfold.runtime.base.types import Progress, Runner, Samples
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.table import is_coreml, read_model
 from normfold.runtime.graph import lineage
+from normfold.runtime.graph.dtypes import HALVES, TO_FLOAT32, dtypes, retype
 from normfold.runtime.graph.edits import make_names_unique
-from normfold.runtime.graph.interface import Samples, format_shape, input_specs
+from normfold.runtime.graph.interface import format_shape, input_specs
+from normfold.runtime.graph.shape_limits import usual_shapes
 from normfold.runtime.samples.options import ImageOptions
-
-TO_FLOAT32 = dict.fromkeys((*HALVES, ir.DataType.DOUBLE), ir.DataType.FLOAT)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What a conversion returns, and the part of it that the saved file remembers."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,11 +10,11 @@ from normfold.converter.parity.results import Parity
 from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.record import Record
 
 Precision = Literal["fp32", "fp16"]
 
-CHANGES_KEY = "normfold.changes"
-_VERSION = 1
+CHANGES = Record("normfold.changes", 1)
 
 
 @dataclass
@@ -56,20 +55,21 @@ class ParityError(NormfoldError):
 
 def record_changes(model: ir.Model, norms: list[NormFate], repairs: list[Repair]) -> None:
     changes = {
-        "version": _VERSION,
         "norms": [[norm.name, norm.folded, norm.reason, norm.neuron] for norm in norms],
         "repairs": [asdict(repair) for repair in repairs],
     }
-    model.metadata_props[CHANGES_KEY] = json.dumps(changes, separators=(",", ":"))
+    model.metadata_props.update(CHANGES.dump(changes))
 
 
 def recorded_changes(model: ir.Model) -> tuple[list[NormFate], list[Repair]] | None:
     """None where another tool wrote the model, or the record is not one that we can read."""
     try:
-        changes = json.loads(model.metadata_props[CHANGES_KEY])
-        if changes["version"] > _VERSION:
-            return None
-        norms = [NormFate(*row) for row in changes["norms"]]
-        return norms, [Repair(**row) for row in changes["repairs"]]
-    except (KeyError, TypeError, ValueError):
+        return CHANGES.load(
+            model.metadata_props,
+            lambda changes: (
+                [NormFate(*row) for row in changes["norms"]],
+                [Repair(**row) for row in changes["repairs"]],
+            ),
+        )
+    except NormfoldError:
         return None

@@ -15,7 +15,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.limits import MAX_CHANNELS, check_limit
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 READERS: dict[str, Callable[[Path], Checkpoint]] = {
     ".safetensors": read_safetensors,

@@ -16,7 +16,8 @@ import onnx_ir as ir
 from normfold.converter.sources.norm_names import find_norms
 from normfold.converter.sources.stored import Checkpoint, unwrapped
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.values import label
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")

@@ -21,6 +21,7 @@ class ImportOptions:
     neuron: "str | Neuron | None" = None
     epsilon: float | None = None
     weights: str | os.PathLike[str] | None = None
+    partial: bool = False
     trust: bool = False
     example_inputs: Any = None
     axis: int | None = None

@@ -12,7 +12,8 @@ from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.stored import Checkpoint, unwrapped
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
-from normfold.runtime.graph.interface import Array, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer.weights import BatchNormWeights
 

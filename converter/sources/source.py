@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,10 @@ from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.single_norm import single_norm
 from normfold.converter.sources.torch_model import import_module, import_pt2
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.formats.table import read_model
-from normfold.runtime.graph.interface import Array, Tensors
+from normfold.runtime.graph.shapes import Shapes
 from normfold.runtime.layer.layer import BatchNorm
-
-Shapes = Mapping[str, Sequence[int]]
 
 # An option that the source has no use for is refused: passing over it would hide a mistake.
 _USES = {

@@ -13,7 +13,7 @@ import numpy as np
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import parsing
 from normfold.runtime.base.limits import check_shape
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.samples.array_files import open_arrays
 
 # DataParallel and torch.compile add these to the names of the module that they wrap.

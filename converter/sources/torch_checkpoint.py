@@ -16,7 +16,7 @@ from normfold.converter.sources.stored import Checkpoint, Stored, require, witho
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import file_kind, parsing, unreadable
 from normfold.runtime.base.limits import MAX_NESTING, MAX_NODES, check_limit
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _WANTED = ("a PyTorch checkpoint", "zip", "pickle")
 

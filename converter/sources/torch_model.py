@@ -19,7 +19,7 @@ from normfold.converter.sources.torch_checkpoint import to_numpy
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
-from normfold.runtime.graph.interface import Array, Tensors
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.values import OPSET
 
 Imported = tuple[ir.Model, Callable[[Tensors], dict[str, Array]]]

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.emulation import HALVES, widen
-from normfold.runtime.graph.interface import Array, Tensors, input_specs
-from normfold.runtime.graph.values import initializer_to_input
-
-Runner = Callable[[Tensors], dict[str, Array]]
+from normfold.runtime.base.types import Array, Runner, Tensors
+from normfold.runtime.engines.emulation import widen
+from normfold.runtime.graph.dtypes import HALVES
+from normfold.runtime.graph.interface import input_specs
+from normfold.runtime.graph.values import initializer_to_input, weights
 
 INLINE_BYTES = 1_900_000_000
 """Weights beyond this go to external data: protobuf holds 2 GiB, graph included."""
@@ -28,11 +28,6 @@ _FATAL_ONLY = 4  # ONNX Runtime logs each error that it also raises.
 
 class NoKernelError(NormfoldError):
     """The model is sound, but ONNX Runtime has no kernel for one of its ops, types or versions."""
-
-
-def weights(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
-        yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
 
 
 def reason(error: Exception) -> str:

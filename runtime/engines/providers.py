@@ -18,9 +18,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.emulation import uses_half
 from normfold.runtime.engines.ort import open_session, reason, session_options
 from normfold.runtime.formats.onnx.read import read_onnx
+from normfold.runtime.graph.dtypes import uses_half
 from normfold.runtime.layer.kernels.gpu import cuda, webgpu
 from normfold.runtime.layer.kernels.protocol import kernels_for
 

@@ -1,7 +1,7 @@
 """A loaded model, whatever its format and engine, that runs any number of samples."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,25 +10,15 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
+from normfold.runtime.base.types import Array, Progress, Runner, Samples, Tensors
 from normfold.runtime.engines import ort
-from normfold.runtime.engines.emulation import uses_half
-from normfold.runtime.formats.coreml.features import BATCH, ShapeLimits, check_feeds, shape_limits
 from normfold.runtime.formats.table import is_coreml, read_model
-from normfold.runtime.graph.interface import (
-    Array,
-    Samples,
-    Tensors,
-    TensorSpec,
-    class_names,
-    input_specs,
-    output_specs,
-)
+from normfold.runtime.graph.dtypes import uses_half
+from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
+from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, check_feeds, shape_limits
 from normfold.runtime.samples.batching import Batch, Plan, fits, fixed_rows, plan
 
 DEVICES = ("auto", "cpu", "gpu", "ane", "cuda")
-
-Progress = Callable[[int, int], None]
-"""Called with the samples done and their total."""
 
 _BATCH_BYTES = 4 << 20  # Of input, in one run of a model whose batch size is free.
 _BATCH_ROWS = 256
@@ -44,7 +34,7 @@ class Session:
     engine: str
     emulated: bool
     classes: list[str] | list[int] | None
-    _execute: ort.Runner = field(repr=False)
+    _execute: Runner = field(repr=False)
     _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
     """Of the Core ML inputs whose first axis is flexible, and so takes only some sizes."""
 
@@ -164,9 +154,7 @@ def _join(name: str, parts: Sequence[tuple[Array, bool]]) -> Array:
         ) from None
 
 
-def session_of(
-    model: ir.Model, execute: ort.Runner, engine: str, emulated: bool = False
-) -> Session:
+def session_of(model: ir.Model, execute: Runner, engine: str, emulated: bool = False) -> Session:
     inputs, outputs = input_specs(model), output_specs(model)
     return Session(inputs, outputs, engine, emulated, class_names(model), execute)
 

@@ -5,18 +5,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.formats.coreml.features import shape_limits
 from normfold.runtime.formats.onnx.read import read_onnx
 
 
 def is_coreml(path: StrPath) -> bool:
     return Path(path).suffix.lower() in (".mlpackage", ".mlmodel", ".mlmodelc")
-
-
-def usual_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
-    """The default shape of each flexible input of a model read from Core ML."""
-    limits = {str(value.name): shape_limits(value) for value in model.graph.inputs}
-    return {name: tuple(found.default) for name, found in limits.items() if found is not None}
 
 
 def read_model(path: StrPath) -> ir.Model:

@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import op
-from normfold.runtime.graph.interface import Array
 
 Peaks = dict[ir.Value, Array]
 """The largest magnitude in each channel, for the tensors where it is known."""

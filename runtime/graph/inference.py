@@ -14,8 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import op, operand, subgraphs
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import constant, label
 
 Size = int | ir.SymbolicDim

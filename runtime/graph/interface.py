@@ -5,38 +5,18 @@ metadata of the IR model, so that they survive every pass.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from normfold.runtime.base.errors import NormfoldError
-
-REAL = (int, float, np.integer, np.floating)
-"""What `isinstance` accepts as a number in a setting."""
-
-Array = NDArray[Any]
-Tensors = Mapping[str, Array]
 
 IMAGE_KEY = "normfold.image"
 ALIAS_KEY = "normfold.alias"
 CLASSES_KEY = "normfold.classes"
-
-
-class Rows(Protocol):
-    """Samples stacked on the first axis, which may still be on disk. An array is one."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, rows: Any, /) -> Any:
-        """An array of the rows picked by a slice or an array of indices; `...` picks all."""
-
-
-Samples = Mapping[str, Rows]
 
 
 @dataclass(frozen=True)

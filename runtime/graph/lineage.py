@@ -1,22 +1,22 @@
 """Which tensor of the source each tensor of a converted model stands for.
 
 One rule holds through all passes: a value bears a source tensor's name only while it holds that
-tensor's numbers. A pass that changes what a value holds calls `rescaled` or `replaced`, which
-rename it. `record` saves the relations in the model's metadata and `recorded` reads them back.
+tensor's numbers. A pass that changes what a value holds calls `mark_rescaled` or
+`mark_replaced`, which rename it. `record` saves the relations in the model's metadata and
+`recorded` reads them back.
 """
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.record import Record
 
-PAIRING_KEY = "normfold.pairing"
-_VERSION = 1
+PAIRING = Record("normfold.pairing", 1)
 _META = "normfold.lineage"
+_NEW = ".new"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Lineage:
     shift: NDArray[np.float64]
 
 
-def rescaled(value: ir.Value, scale: ArrayLike, shift: ArrayLike = 0.0) -> None:
+def mark_rescaled(value: ir.Value, scale: ArrayLike, shift: ArrayLike = 0.0) -> None:
     """Note that a value now holds `scale * old + shift`; both must broadcast against it."""
     assert value.name is not None
     scale, shift = np.asarray(scale, np.float64), np.asarray(shift, np.float64)
@@ -39,11 +39,16 @@ def rescaled(value: ir.Value, scale: ArrayLike, shift: ArrayLike = 0.0) -> None:
         value.meta[_META] = Lineage(old.source, scale * old.scale, scale * old.shift + shift)
 
 
-def replaced(value: ir.Value) -> None:
+def mark_replaced(value: ir.Value) -> None:
     """Note that a value no longer stands for any tensor of the source."""
     if _META not in value.meta:
-        value.name = f"{value.name}.new"
+        value.name = f"{value.name}{_NEW}"
     value.meta[_META] = None
+
+
+def is_replacement(name: str) -> bool:
+    """Whether a saved tensor's name says that it stands for no tensor of the source."""
+    return name.endswith(_NEW)
 
 
 def takes_over(value: ir.Value, old: ir.Value) -> None:
@@ -62,21 +67,15 @@ def record(model: ir.Model) -> None:
         for value in node.outputs
         if (link := value.meta.get(_META)) is not None
     }
-    pairing = {"version": _VERSION, "rescaled": moved}
-    model.metadata_props[PAIRING_KEY] = json.dumps(pairing, separators=(",", ":"))
+    model.metadata_props.update(PAIRING.dump({"rescaled": moved}))
 
 
 def recorded(model: ir.Model) -> dict[str, Lineage] | None:
     """The stored relations by tensor name; None for a model that another tool wrote."""
-    if (text := model.metadata_props.get(PAIRING_KEY)) is None:
-        return None
-    try:
-        pairing = json.loads(text)
-        if pairing["version"] > _VERSION:
-            raise NormfoldError("The model was written by a newer normfold; upgrade to pair it.")
-        return {
+    return PAIRING.load(
+        model.metadata_props,
+        lambda fields: {
             name: Lineage(source, np.asarray(scale, np.float64), np.asarray(shift, np.float64))
-            for name, (source, scale, shift) in pairing["rescaled"].items()
-        }
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise NormfoldError(f"The model's '{PAIRING_KEY}' metadata is damaged.") from error
+            for name, (source, scale, shift) in fields["rescaled"].items()
+        },
+    )

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import add_constant
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {

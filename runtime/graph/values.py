@@ -1,10 +1,12 @@
 """Small questions and edits that every pass over an IR graph needs."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 OPSET = 20
 """The canonical opset: the first with Gelu. A newer source keeps its own."""
@@ -54,3 +56,8 @@ def initializer_to_input(graph: ir.Graph, name: str) -> None:
     value.const_value = None
     if not value.is_graph_input():
         graph.inputs.append(value)
+
+
+def weights(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)

@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import staged
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 METADATA_KEY = "normfold.layer"
 _VERSION = 1

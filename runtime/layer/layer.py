@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer import operands
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import REAL, Array
+from normfold.runtime.base.types import REAL, Array
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint
 from normfold.runtime.layer.conventions import CONVENTIONS
 from normfold.runtime.layer.kernels.optimizers import SGD, Adam, Optimizer

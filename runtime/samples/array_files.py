@@ -19,7 +19,7 @@ import numpy as np
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_limit, check_shape
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.samples.rows import Indices, LazyRows
 
 UNNAMED = "arr_0"

@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, Rows, Samples, TensorSpec, format_shape
+from normfold.runtime.base.types import Array, Rows, Samples
+from normfold.runtime.graph.interface import TensorSpec, format_shape
 
 
 @dataclass(frozen=True)

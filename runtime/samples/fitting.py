@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, TensorSpec, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.samples.class_names import plain_name
 
 ARRAY_SUFFIXES = (".npy", ".npz")

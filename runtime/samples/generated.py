@@ -1,16 +1,14 @@
 """Seeded inputs that stand in when the user gives none."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
-from normfold.runtime.graph.interface import Array, Tensors, TensorSpec
+from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.graph.interface import TensorSpec
 
-Shapes = Mapping[str, Sequence[int]]
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
 
 _FREE_SIZES = (64, 48, 32, 224, 256, 96, 128, 320, 16, 8, 4, 3, 2, 1)
@@ -35,32 +33,6 @@ _DRAWS: tuple[Draw, ...] = (
     lambda rng, shape: rng.uniform(0, 0.01, shape),
     lambda rng, shape: rng.uniform(-1, -0.25, shape),
 )
-
-
-def resolve_shapes(shapes: Shapes, specs: Sequence[TensorSpec]) -> dict[str, tuple[int, ...]]:
-    """The user's shapes by input name. The key "" means the only input that could be meant."""
-    names = {spec.alias: spec.name for spec in specs} | {spec.name: spec.name for spec in specs}
-    free = [spec.name for spec in specs if not spec.is_static]
-    if len(specs) == 1 or len(free) == 1:
-        names[""] = free[0] if free else specs[0].name
-    for name in shapes.keys() - names.keys():
-        problem = f"There is no input '{name}'" if name else "Say which input --shape is for"
-        raise NormfoldError(f"{problem}: the model takes {'; '.join(map(str, specs))}.")
-    for shape in shapes.values():
-        check_shape("--shape", shape, MAX_INPUT_ELEMENTS)
-    return {names[name]: tuple(shape) for name, shape in shapes.items()}
-
-
-def narrowed(spec: TensorSpec, shape: Sequence[int | str | None] | None) -> TensorSpec:
-    """The spec with its free sizes taken from another shape, aligned at the last axis."""
-    if shape is None or spec.shape is None:
-        return spec if shape is None else replace(spec, shape=tuple(shape))
-    others = ((1,) * len(spec.shape) + tuple(shape))[len(shape) :]
-    sizes = (
-        other if isinstance(other, int) and not isinstance(own, int) else own
-        for own, other in zip(spec.shape, others, strict=True)
-    )
-    return replace(spec, shape=tuple(sizes))
 
 
 def _sizings(specs: Sequence[TensorSpec], batch: int) -> Iterator[dict[str, tuple[int, ...]]]:

@@ -12,7 +12,8 @@ from PIL import ExifTags, Image, ImageOps
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, parsing
 from normfold.runtime.base.limits import MAX_PIXELS, check_limit
-from normfold.runtime.graph.interface import Array, TensorSpec
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.fitting import channel_axis, normalised, typed
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, with_row_shape

@@ -9,7 +9,8 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, file_kind
-from normfold.runtime.graph.interface import Array, Rows, TensorSpec, format_shape
+from normfold.runtime.base.types import Array, Rows
+from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.array_files import UNNAMED, open_arrays
 from normfold.runtime.samples.fitting import fit_array, is_picture
 from normfold.runtime.samples.folders import folder_labels, is_image, sample_files

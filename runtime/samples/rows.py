@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 Indices = NDArray[np.intp]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.protocol import Layout, Moments
 from normfold.runtime.training.dataset import Dataset, batches
 from normfold.runtime.training.network import Network

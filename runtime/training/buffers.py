@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _ALIGNMENT = 64
 

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, parsing
 from normfold.runtime.base.files import staged
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _KEY = "normfold.training"
 _VERSION = 1

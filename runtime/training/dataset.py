@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, Samples, TensorSpec
+from normfold.runtime.base.types import Array, Samples
+from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.batching import plan
 from normfold.runtime.samples.read import row_names
 

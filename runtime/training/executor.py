@@ -17,8 +17,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import reason, session_options
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import IR_VERSION
 from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
 from normfold.runtime.training.gradients import reads

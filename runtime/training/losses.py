@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.training.tape import attribute, operands, shape
 
 LossName = Literal["cross-entropy", "squared-error"]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, Tensors
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.training.chunks import stack_runs
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.executor import Call, Executor, Phase

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.graph.values import label

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import add_constant, constant
 from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.tape import attribute, operands

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import constant, label
 
 Operand = ir.Value | float | Array | Sequence[int] | None

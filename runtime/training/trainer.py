@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array, Rows
+from normfold.runtime.base.types import Array, Rows
 from normfold.runtime.layer.kernels.optimizers import Optimizer
 from normfold.runtime.training.checkpoint import read_checkpoint, write_checkpoint
 from normfold.runtime.training.dataset import Batch, Dataset, batches

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import open_session
 from normfold.runtime.graph.edits import op, operand, subgraphs
 from normfold.runtime.graph.inference import Sizes, partly_known, quotient
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import IR_VERSION, constant
 
 NEVER = {

@@ -19,9 +19,9 @@ from normfold.converter.passes.fold.affine import (
     too_large,
 )
 from normfold.converter.passes.fold.quantised import Quantised, read_quantised
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import insert, op, operand, set_inputs
-from normfold.runtime.graph.interface import Array
-from normfold.runtime.graph.lineage import rescaled, takes_over
+from normfold.runtime.graph.lineage import mark_rescaled, takes_over
 from normfold.runtime.graph.values import add_constant, constant, label
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -223,7 +223,7 @@ def write_layer(layer: Layer) -> None:
         total.metadata_props.update(y.metadata_props)
         y.metadata_props.clear()
         y.replace_all_uses_with(total, replace_graph_outputs=True)
-        rescaled(y, 1.0, -shift)
+        mark_rescaled(y, 1.0, -shift)
         if y.name == total.name:
             y.name = f"{y.name}.unbiased"
         adder = total.producer()

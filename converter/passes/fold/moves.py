@@ -16,7 +16,7 @@ from normfold.converter.passes.fold.layers import LAYERS, Layer
 from normfold.converter.passes.fold.state import State, readers
 from normfold.converter.passes.fold.steps import Step
 from normfold.runtime.graph.edits import alias, op, supersede
-from normfold.runtime.graph.lineage import replaced, rescaled
+from normfold.runtime.graph.lineage import mark_replaced, mark_rescaled
 
 _DEEPEST, _MOST_VISITS = 48, 4096
 """Bounds on one search, which keep folding linear in the size of the graph."""
@@ -220,11 +220,11 @@ def apply(state: State, changes: Sequence[Change], forward: bool) -> None:
         elif isinstance(change, Rescale):
             scale, shift = change.affine.scale, change.affine.shift
             if not forward:
-                rescaled(change.value, scale, shift)
+                mark_rescaled(change.value, scale, shift)
             elif (np.abs(scale) > 1e-30).all():
-                rescaled(change.value, 1 / scale, -shift / scale)
+                mark_rescaled(change.value, 1 / scale, -shift / scale)
             else:
-                replaced(change.value)
+                mark_replaced(change.value)
     takers = {c.node.op_type for c in changes if isinstance(c, Layer | Gain | Step)}
     names = " and ".join(sorted(takers)).replace("BatchNormalization", "norm")
     note = (

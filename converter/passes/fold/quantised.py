@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Reals, too_large
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import insert, maker, op, operand
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import add_constant, constant
 
 

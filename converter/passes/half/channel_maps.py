@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, extent, rank
 from normfold.converter.passes.half.operands import is_float
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import constant
 
 BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Softsign", "Erf", "Sin", "Cos")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 
 class Channels(NamedTuple):

@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from normfold.converter.passes.half.operands import half_inputs, is_float
 from normfold.converter.passes.half.report import Repair
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import discard, op, operand
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import add_constant, constant, label
 
 SAMPLE_NORMS = (

@@ -12,8 +12,9 @@ from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import Layer
 from normfold.converter.passes.half.norms import norm_parameters
 from normfold.converter.passes.half.sensitivity import ACTIVATIONS
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import SMALLEST, Peaks
-from normfold.runtime.graph.interface import IMAGE_KEY, Array
+from normfold.runtime.graph.interface import IMAGE_KEY
 from normfold.runtime.graph.values import constant
 
 DEVIATIONS = 8.0

@@ -15,7 +15,7 @@ from normfold.converter.passes.half.channels import (
 from normfold.converter.passes.half.constants import replace_constant
 from normfold.converter.passes.half.norms import norm_gain, respell_norm
 from normfold.converter.passes.half.operands import is_float
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import constant
 
 _MATRICES = ("Conv", "ConvTranspose", "Gemm", "MatMul")

@@ -6,9 +6,9 @@ import onnx_ir as ir
 from normfold.converter.passes.half.constants import float_constants, replace_constant
 from normfold.converter.passes.half.operands import is_float
 from normfold.converter.passes.half.report import Repair
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import constant, label
 
 MASK = 1e4
@@ -37,7 +37,7 @@ def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
             continue
         replace_constant(node, slot, np.maximum(array, -MASK))
         for value in path:
-            lineage.replaced(value)
+            lineage.mark_replaced(value)
             if value in peaks:
                 peaks[value] = np.full_like(peaks[value], MASK + _LARGEST_SCORE)
         detail = f"a mask of {array.min():.3g} became {-MASK:.0f}, which hides as much"

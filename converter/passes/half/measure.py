@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from normfold.converter.passes.half.channels import WHOLE, Channels, rank
 from normfold.converter.passes.half.flow import Flow
+from normfold.runtime.base.types import Samples, Tensors
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import Samples, Tensors, input_specs
+from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.graph.values import add_constant
 from normfold.runtime.samples.batching import Plan, plan
 

@@ -38,11 +38,12 @@ from normfold.converter.passes.half.rescale import rescale
 from normfold.converter.passes.half.rounding import find_sensitive
 from normfold.converter.passes.half.sensitivity import find_needs
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.emulation import retype
-from normfold.runtime.engines.ort import Runner, exact_runner
+from normfold.runtime.base.types import Runner, Samples
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.graph.dtypes import retype
 from normfold.runtime.graph.edits import make_names_unique, subgraphs
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import Samples, input_specs
+from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.graph.values import label
 from normfold.runtime.samples.batching import Batch
 from normfold.runtime.samples.generated import generate

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.constants import replace_constant
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import constant
 
 # The error that rounding the statistics may cause, on average and in the worst channel.

@@ -7,8 +7,9 @@ from normfold.converter.passes.half.estimate import Statistics, estimate, implie
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.measure import Meter, sample_runs
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Samples, Tensors
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import Samples, Tensors, input_specs
+from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.samples.generated import generate
 
 # Where the first norm puts the inputs within the first factor of standard normal noise, the noise

@@ -16,6 +16,7 @@ from normfold.converter.passes.half.sensitivity import (
     underflow_loss,
     weight_fault,
 )
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import (
     ACCUMULATOR_LIMIT,
     FREE_HEADROOM,
@@ -24,7 +25,6 @@ from normfold.runtime.graph.float16 import (
     Peaks,
     ceiling,
 )
-from normfold.runtime.graph.interface import Array
 
 _MIDDLE = 3
 """A rescaled channel peaks near 2^3, about as far from overflow as from losing precision."""

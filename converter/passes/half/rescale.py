@@ -11,9 +11,9 @@ from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import rescale_layer
 from normfold.converter.passes.half.regions import Region
 from normfold.converter.passes.half.report import Repair
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import add_constant, constant, label
 
 
@@ -61,7 +61,7 @@ def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) ->
         for position, output in enumerate(flow.graph.outputs):
             if output is value:
                 flow.graph.outputs[position] = plain
-    lineage.rescaled(scaled, factor)
+    lineage.mark_rescaled(scaled, factor)
     if plain is not scaled and plain.name == scaled.name:  # Folding had renamed it already.
         scaled.name = f"{scaled.name}.scaled"
     if value in peaks:

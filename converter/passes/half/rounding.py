@@ -15,8 +15,7 @@ import onnx_ir as ir
 from normfold.converter.parity.metric import FLOAT16_TOLERANCE, Tally
 from normfold.converter.passes.half.measure import as_single
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.ort import Runner
-from normfold.runtime.graph.interface import Tensors
+from normfold.runtime.base.types import Runner, Tensors
 from normfold.runtime.samples.batching import Batch
 
 Build = Callable[[Collection[ir.Node]], Runner]

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from normfold.converter.passes.half.channel_maps import PRODUCTS, Link
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import Layer
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import COSTLY_HEADROOM, COSTLY_LOSS, LARGEST, SMALLEST, Peaks
-from normfold.runtime.graph.interface import Array
 
 Needs = dict[ir.Value, Array]
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import apple
-from normfold.runtime.graph.interface import Array
 
 Var: TypeAlias = Any
 """A MIL variable. Its `.val` is an array if it is a constant, and None otherwise."""

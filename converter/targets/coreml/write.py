@@ -1,6 +1,5 @@
 """Saving a model as an ML Program package, with or without coremltools' native libraries."""
 
-import json
 import threading
 from dataclasses import asdict
 from pathlib import Path
@@ -16,11 +15,8 @@ from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple, package
 from normfold.runtime.formats.coreml.blob import BlobWriter
-from normfold.runtime.formats.coreml.features import ORIGIN_KEY
+from normfold.runtime.formats.coreml.features import METADATA_FIELDS, ORIGIN
 from normfold.runtime.graph.interface import CLASSES_KEY, TensorSpec, input_specs, output_specs
-
-_ORIGIN_VERSION = 1
-_METADATA_FIELDS = {"author": "author", "license": "license", "version": "versionString"}
 
 _building = threading.Lock()  # coremltools keeps the program under construction in globals.
 
@@ -99,7 +95,7 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
     if model.model_version:
         metadata.versionString = str(model.model_version)
     for key, text in model.metadata_props.items():
-        if (field := _METADATA_FIELDS.get(key.lower().removeprefix("model_"))) is not None:
+        if (field := METADATA_FIELDS.get(key.lower().removeprefix("model_"))) is not None:
             setattr(metadata, field, text)
         if key != CLASSES_KEY:
             metadata.userDefined[key] = text
@@ -111,7 +107,6 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
     specs: list[TensorSpec] = [*input_specs(model), *output_specs(model)]
     pairs = list(zip(variables, specs, strict=True))
     source = {
-        "version": _ORIGIN_VERSION,
         "names": program.renamed,
         "images": {
             var.name: asdict(spec.image) for var, spec in pairs[: len(program.inputs)] if spec.image
@@ -122,4 +117,4 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
             if spec.shape == () or spec.dtype != mil.dtype(var)
         },
     }
-    metadata.userDefined[ORIGIN_KEY] = json.dumps(source, separators=(",", ":"))
+    metadata.userDefined.update(ORIGIN.dump(source))

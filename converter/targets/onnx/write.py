@@ -9,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.engines.ort import INLINE_BYTES, weights
+from normfold.runtime.engines.ort import INLINE_BYTES
 from normfold.runtime.formats.onnx.read import data_files, read_onnx
+from normfold.runtime.graph.values import weights
 
 
 def write_onnx(model: ir.Model, draft: Path, destination: Path) -> None:

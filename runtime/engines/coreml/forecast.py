@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from normfold.runtime.engines.coreml.compute_plan import NEURAL_ENGINE, PlacedOp
 from normfold.runtime.formats.coreml.builder import SAVED_AS
-from normfold.runtime.formats.coreml.features import shape_limits
+from normfold.runtime.graph.shape_limits import shape_limits
 from normfold.runtime.graph.values import label
 
 _ELSEWHERE = "GPU or CPU"

@@ -11,19 +11,19 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.coreml import compute_plan
 from normfold.runtime.engines.coreml.compiling import compiled_model
 from normfold.runtime.formats.coreml import apple, features, package
 from normfold.runtime.formats.coreml.read import has_implied_batch
 from normfold.runtime.graph.interface import (
-    Array,
-    Tensors,
     TensorSpec,
     class_names,
     format_shape,
     input_specs,
     output_specs,
 )
+from normfold.runtime.graph.shape_limits import BATCH, check_feeds
 
 # Core ML cannot be kept off the CPU: it runs there whatever the chosen unit cannot.
 _UNITS = {"auto": "ALL", "cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE"}
@@ -129,7 +129,7 @@ def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors],
         }
 
     def run(feeds: Tensors) -> dict[str, Array]:
-        features.check_feeds(values, feeds)
+        check_feeds(values, feeds)
         if not one_by_one:
             return predict(feeds)
         count = len(feeds[inputs[0].name])
@@ -183,7 +183,7 @@ def _shaped(array: Array, spec: TensorSpec) -> Array:
     """Core ML adds and drops axes of size 1 in front, and behind for legacy networks."""
     if spec.shape is None:
         return array
-    shape = [1 if size == features.BATCH else size for size in spec.shape]
+    shape = [1 if size == BATCH else size for size in spec.shape]
     sizes = [size if isinstance(size, int) else -1 for size in shape]
     if sizes.count(-1) > 1 or not array.size:
         sizes = list(((1,) * len(sizes) + array.shape)[-len(sizes) :])

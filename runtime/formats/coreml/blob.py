@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _ALIGNMENT = 64
 _VERSION = 2

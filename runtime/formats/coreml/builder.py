@@ -13,7 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from normfold.runtime.base.limits import check_shape
-from normfold.runtime.graph.interface import Array, format_shape
+from normfold.runtime.base.types import Array
+from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.values import OPSET
 
 Tensor = ir.Value | np.ndarray

@@ -1,20 +1,17 @@
 """A Core ML model's description of its inputs and outputs, in the IR's terms."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
+from normfold.runtime.base.record import Record
 from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose
-from normfold.runtime.graph.interface import ImageSpec, Tensors, format_shape
-
-BATCH = "batch"
-SHAPES_KEY = "normfold.shapes"
+from normfold.runtime.graph.interface import ImageSpec, format_shape
+from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, mark_limits
 
 Layout = Literal["RGB", "BGR", "GRAYSCALE"]
 _LAYOUTS: dict[str, Layout] = {
@@ -34,32 +31,6 @@ class Results:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     images: dict[str, ImageSpec] = field(default_factory=dict)
     classes: list[str] | list[int] | None = None
-
-
-@dataclass(frozen=True)
-class ShapeLimits:
-    """The shapes that a flexible input takes: one of `choices`, or sizes within `ranges`."""
-
-    default: list[int]
-    choices: list[list[int]]
-    ranges: list[list[int]]
-    """The least and the greatest size of each axis; -1 is no upper limit."""
-
-    def allow(self, shape: Sequence[int]) -> bool:
-        if self.choices:
-            return list(shape) in self.choices
-        pairs = zip(shape, self.ranges, strict=True)
-        return all(low <= size and (size <= high or high < 0) for size, (low, high) in pairs)
-
-    def __str__(self) -> str:
-        if self.choices:
-            return " or ".join(map(format_shape, self.choices))
-        return format_shape(
-            [
-                low if low == high else f"{low}..{high if high >= 0 else ''}"
-                for low, high in self.ranges
-            ]
-        )
 
 
 def enum_name(message: Any, name: str) -> str:
@@ -131,7 +102,7 @@ def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
     value = ir.val(name, ir.DataType.from_numpy(kind), shape)
     value.doc_string = feature.shortDescription or None
     if flexible:
-        value.metadata_props[SHAPES_KEY] = json.dumps(vars(limits))
+        mark_limits(value, limits)
     return value
 
 
@@ -152,24 +123,6 @@ def _limits(feature: Any) -> ShapeLimits:
     return ShapeLimits([*front, image.height, image.width], choices, ranges)
 
 
-def shape_limits(value: ir.Value) -> ShapeLimits | None:
-    """What Core ML accepts for an input that `read_coreml` gave flexible sizes."""
-    text = value.metadata_props.get(SHAPES_KEY)
-    return None if text is None else ShapeLimits(**json.loads(text))
-
-
-def check_feeds(inputs: Sequence[ir.Value], feeds: Tensors) -> None:
-    """Refuse sizes that the graph could compute but that Core ML would not take."""
-    for value in inputs:
-        if (limits := shape_limits(value)) is not None and value.shape is not None:
-            shape = feeds[str(value.name)].shape
-            if not limits.allow((1, *shape[1:]) if value.shape[0] == BATCH else shape):
-                raise NormfoldError(
-                    f"Input '{value.name}' has the shape {format_shape(shape)}, but the Core ML "
-                    f"model takes {limits}."
-                )
-
-
 @dataclass(frozen=True)
 class Origin:
     """What normfold's writer records of the source model, by saved name."""
@@ -183,34 +136,32 @@ class Origin:
         return self.names.get(saved, saved)
 
 
-ORIGIN_KEY = "normfold.source"
-_ORIGIN_VERSION = 1
+ORIGIN = Record("normfold.source", 1)
+
+METADATA_FIELDS = {"author": "author", "license": "license", "version": "versionString"}
+"""Keys of the IR's metadata that have a field of their own in Core ML's."""
 
 
 def origin(spec: Any) -> Origin:
-    if (text := spec.description.metadata.userDefined.get(ORIGIN_KEY)) is None:
-        return Origin()
-    try:
-        facts = json.loads(text)
-        if facts["version"] > _ORIGIN_VERSION:
-            raise NormfoldError("It was written by a newer normfold; upgrade to read it.")
-        types = facts.get("types", {})
-        return Origin(
-            {saved: str(name) for saved, name in facts.get("names", {}).items()},
-            {
-                saved: ImageSpec(
-                    _LAYOUTS[image["layout"]],
-                    tuple(map(float, image["scale"])),
-                    tuple(map(float, image["bias"])),
-                )
-                for saved, image in facts.get("images", {}).items()
-            },
-            {
-                saved: ir.DataType.from_numpy(np.dtype(kind["dtype"])).numpy()
-                for saved, kind in types.items()
-                if "dtype" in kind
-            },
-            frozenset(saved for saved, kind in types.items() if kind.get("scalar")),
-        )
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise NormfoldError(f"Its '{ORIGIN_KEY}' metadata is damaged.") from error
+    return ORIGIN.load(spec.description.metadata.userDefined, _origin) or Origin()
+
+
+def _origin(facts: dict[str, Any]) -> Origin:
+    types = facts.get("types", {})
+    return Origin(
+        {saved: str(name) for saved, name in facts.get("names", {}).items()},
+        {
+            saved: ImageSpec(
+                _LAYOUTS[image["layout"]],
+                tuple(map(float, image["scale"])),
+                tuple(map(float, image["bias"])),
+            )
+            for saved, image in facts.get("images", {}).items()
+        },
+        {
+            saved: ir.DataType.from_numpy(np.dtype(kind["dtype"])).numpy()
+            for saved, kind in types.items()
+            if "dtype" in kind
+        },
+        frozenset(saved for saved, kind in types.items() if kind.get("scalar")),
+    )

@@ -22,8 +22,6 @@ from normfold.runtime.formats.coreml.refusals import Refusals
 from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
 from normfold.runtime.graph.values import IR_VERSION
 
-_METADATA_FIELDS = {"author": "author", "license": "license", "version": "versionString"}
-
 
 def read_coreml(path: Path) -> ir.Model:
     """The model as an ONNX graph with the types that were saved.
@@ -163,10 +161,10 @@ def _add_output(b: Builder, feature: Any, tensors: Mapping[str, Tensor], origin:
 
 
 def _model(graph: ir.Graph, metadata: Any, results: Results) -> ir.Model:
-    props = {key: getattr(metadata, name) for key, name in _METADATA_FIELDS.items()}
+    props = {key: getattr(metadata, name) for key, name in features.METADATA_FIELDS.items()}
     props = {key: text for key, text in props.items() if text}
     props.update(sorted(metadata.userDefined.items()))
-    props.pop(features.ORIGIN_KEY, None)
+    props.pop(features.ORIGIN.key, None)
     model = ir.Model(
         graph,
         ir_version=IR_VERSION,

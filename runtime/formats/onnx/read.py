@@ -11,8 +11,8 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.onnx.structure import check_structure, with_runnable_opset
-from normfold.runtime.graph.interface import Array
 
 _WANTED = ("an ONNX model", "onnx")
 _CHECKPOINT_KINDS = ("safetensors", "hdf5", "zip", "pickle")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.optimizers import Optimizer
 from normfold.runtime.layer.kernels.protocol import Averaging, Moments, Parameters, Sums
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import REAL, Array
+from normfold.runtime.base.types import REAL, Array
 
 _FRACTIONS = ("momentum", "beta1", "beta2")
 

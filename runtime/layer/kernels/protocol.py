@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer.kernels.optimizers import Optimizer
 

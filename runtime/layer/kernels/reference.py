@@ -8,7 +8,7 @@ fixed statistics:  dx = gamma s g
 
 import numpy as np
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neurons import SLOPE_DERIVATIVE, evaluate
 from normfold.runtime.layer.kernels.host import HostKernels
 from normfold.runtime.layer.kernels.protocol import Kernels, Layout, Moments, Norm, Sums

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner
-from normfold.runtime.graph.interface import Array
 from normfold.runtime.graph.values import IR_VERSION, OPSET
 from normfold.runtime.training.tape import Grads, Tape, attribute, no_rule, setting, shape
 

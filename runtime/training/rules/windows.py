@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.training.tape import Grads, Tape, attribute, operands, shape
 
 

@@ -15,7 +15,7 @@ from normfold.converter.targets.coreml.sizes import (
     sizes,
     unsqueeze,
 )
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _MAX_GAIN_ERROR = 2e-3
 """How far rounding the variance and epsilon may move a channel's gain: two float16 steps."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 MAX_UNROLLED_STEPS = 1024
 

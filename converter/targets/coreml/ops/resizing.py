@@ -16,7 +16,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.sizes import Size, known
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 _MAX_MATRIX_ELEMENTS = 2**20
 _PROBE = 12

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
 from normfold.converter.targets.coreml.sizes import fixed_size
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 
 MAX_LENGTH = 4096
 """The weights grow with the square of the length."""

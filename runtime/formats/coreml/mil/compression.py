@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from normfold.runtime.base.limits import check_shape
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.blob import unpack_bits
 from normfold.runtime.formats.coreml.builder import Builder, choose, positive
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
-from normfold.runtime.graph.interface import Array
 
 
 def cast(b: Builder, source_val: Array, output_dtype: str) -> Array:

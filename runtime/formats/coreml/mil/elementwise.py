@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Builder,
     Tensor,
@@ -14,7 +15,6 @@ from normfold.runtime.formats.coreml.builder import (
     rank,
     sizes,
 )
-from normfold.runtime.graph.interface import Array
 
 DTYPES = {
     "bool": np.bool_, "fp16": np.float16, "fp32": np.float32, "fp64": np.float64,

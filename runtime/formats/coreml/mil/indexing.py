@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Builder,
     Tensor,
@@ -14,7 +15,6 @@ from normfold.runtime.formats.coreml.builder import (
     sizes,
 )
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
-from normfold.runtime.graph.interface import Array
 
 _IOS_17 = 7
 _FAR = 2**62  # Past the end of any axis.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Builder,
     Tensor,
@@ -15,7 +16,6 @@ from normfold.runtime.formats.coreml.builder import (
     rank,
     sizes,
 )
-from normfold.runtime.graph.interface import Array
 
 _IOS_17 = 7
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Builder,
     Tensor,
@@ -16,7 +17,6 @@ from normfold.runtime.formats.coreml.builder import (
     sizes,
 )
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
-from normfold.runtime.graph.interface import Array
 
 
 def batch_norm(

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import MAX_NODES, check_limit
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import (
     Builder,
@@ -27,7 +28,7 @@ from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
 from normfold.runtime.formats.coreml.refusals import Refusals
-from normfold.runtime.graph.interface import Array, ImageSpec, format_shape
+from normfold.runtime.graph.interface import ImageSpec, format_shape
 
 _OPSETS = {f"CoreML{number}": number for number in range(5, 10)}  # iOS 15 to iOS 26.
 

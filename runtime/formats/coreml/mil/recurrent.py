@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Builder,
     Tensor,
@@ -13,7 +14,6 @@ from normfold.runtime.formats.coreml.builder import (
     dtype,
     sizes,
 )
-from normfold.runtime.graph.interface import Array
 
 # The ops give no parameters for hard_sigmoid and scaled_tanh, so those are not read.
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.limits import check_shape
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import blob, package
 from normfold.runtime.formats.coreml.builder import Sizes, Unsupported, choose, fixed
 from normfold.runtime.formats.coreml.features import enum_name
-from normfold.runtime.graph.interface import Array
 
 _PLAIN = "BOOL FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
 _DTYPES: dict[str, np.dtype[Any]] = {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
     Tensor,
     Unsupported,
@@ -21,7 +22,6 @@ from normfold.runtime.formats.coreml.mil.table import READINGS
 from normfold.runtime.formats.coreml.network.arithmetic import Layer
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.trained import borders
-from normfold.runtime.graph.interface import Array
 
 _SAMPLING = {
     "STRICT_ALIGN_ENDPOINTS_MODE": "STRICT_ALIGN_CORNERS",

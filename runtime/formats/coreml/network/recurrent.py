@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose
 from normfold.runtime.formats.coreml.mil import layout
 from normfold.runtime.formats.coreml.mil.recurrent import Cell, recur
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
-from normfold.runtime.graph.interface import Array
 
 _FUNCTIONS = {
     "sigmoid": "Sigmoid", "tanh": "Tanh", "ReLU": "Relu", "linear": "Affine",

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose, fixed, rank, sizes
 from normfold.runtime.formats.coreml.features import enum_name
 from normfold.runtime.formats.coreml.mil import elementwise, norms, products, windows
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
-from normfold.runtime.graph.interface import Array
 
 _AXES_3D = ("Depth", "Height", "Width")
 _SIDES_3D = ("Front", "Back", "Top", "Bottom", "Left", "Right")

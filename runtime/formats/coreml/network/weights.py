@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.blob import unpack_bits
 from normfold.runtime.formats.coreml.builder import Unsupported
-from normfold.runtime.graph.interface import Array
 
 
 def weights(stored: Any, shape: Sequence[int] = (-1,), channel_axis: int = 0) -> Array:

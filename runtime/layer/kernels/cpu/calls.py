@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
 from normfold.runtime.layer.kernels.cpu.formulas import LANES
 from normfold.runtime.layer.kernels.cpu.lanes import NEURON_CODES

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, Pool, size_class
 from normfold.runtime.layer.kernels.gpu.frameworks import CuPy, Framework, Stream, Torch
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels

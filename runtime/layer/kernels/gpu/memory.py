@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray
 from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece, divide_up
 

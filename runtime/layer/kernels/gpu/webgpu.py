@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import Pool
 from normfold.runtime.layer.kernels.gpu.plan import divide_up
 from normfold.runtime.layer.kernels.gpu.sources import GRID_WIDTH

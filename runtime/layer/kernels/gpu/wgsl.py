@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.interface import Array
+from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, Lease, size_class
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
 from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Program, host_view

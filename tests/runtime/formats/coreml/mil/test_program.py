@@ -20,6 +20,7 @@ from normfold.runtime.formats.coreml import apple, features, package
 from normfold.runtime.formats.coreml.mil.program import main_function
 from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.graph.interface import ImageSpec, class_names, input_specs, output_specs
+from normfold.runtime.graph.shape_limits import check_feeds
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (1, 3, 2, 4)).astype(np.float32)
 
@@ -69,9 +70,9 @@ def test_flexible_sizes_are_symbolic_and_keep_their_limits(tmp_path, shape, mess
 
     model = read_coreml(path)
     assert input_specs(model)[0].shape == output_specs(model)[0].shape == (1, "x_size1")
-    features.check_feeds(model.graph.inputs, {"x": noise(1, 4)})
+    check_feeds(model.graph.inputs, {"x": noise(1, 4)})
     with pytest.raises(NormfoldError, match=rf"\[1, 5\], but the Core ML model takes.*{message}"):
-        features.check_feeds(model.graph.inputs, {"x": noise(1, 5)})
+        check_feeds(model.graph.inputs, {"x": noise(1, 5)})
 
 
 def test_the_default_function_is_the_one_that_is_read(tmp_path):
@@ -156,10 +157,10 @@ EDITS = {
     "state kept between predictions: 'cache'": lambda s, o: s.description.state.add(name="cache"),
     "beyond the limit": huge_weights,
     "newer normfold": lambda s, o: s.description.metadata.userDefined.update(
-        {features.ORIGIN_KEY: '{"version": 2}'}
+        {features.ORIGIN.key: '{"version": 2}'}
     ),
     "metadata is damaged": lambda s, o: s.description.metadata.userDefined.update(
-        {features.ORIGIN_KEY: "[]"}
+        {features.ORIGIN.key: "[]"}
     ),
 }
 
