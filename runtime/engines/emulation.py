@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
 
-from normfold.runtime.graph.dtypes import HALVES, retype, uses_half, values_of
+from normfold.runtime.graph.dtypes import HALVES, retype, uses_half
+from normfold.runtime.graph.walk import values_of
 
 # These return some of the numbers that they are given, so there is nothing to round.
 _EXACT = frozenset(

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
+from normfold.runtime.graph.walk import values_of
+
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 TO_FLOAT32 = dict.fromkeys((*HALVES, ir.DataType.DOUBLE), ir.DataType.FLOAT)
 
@@ -15,13 +17,6 @@ def _scopes(model: ir.Model) -> Iterator[ir.Graph]:
     for function in model.functions.values():
         yield function.graph
         yield from function.subgraphs()
-
-
-def values_of(graph: ir.Graph) -> Iterator[ir.Value]:
-    yield from graph.inputs
-    yield from graph.initializers.values()
-    for node in graph:
-        yield from node.outputs
 
 
 def dtypes(model: ir.Model) -> set[ir.DataType]:

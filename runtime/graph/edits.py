@@ -5,30 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.lineage import takes_over
-
-
-def op(node: ir.Node | None) -> str | None:
-    """The type of a standard op; None for a custom one, which may share its name."""
-    return node.op_type if node is not None and node.domain == "" else None
-
-
-def operand(node: ir.Node, slot: int) -> ir.Value | None:
-    return node.inputs[slot] if slot < len(node.inputs) else None
-
-
-def maker(value: ir.Value | None) -> ir.Node | None:
-    return None if value is None else value.producer()
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    graphs: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            graphs.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            graphs.extend(attribute.as_graphs())
-    return graphs
+from normfold.runtime.graph.values import is_read as is_read
+from normfold.runtime.graph.values import maker as maker
+from normfold.runtime.graph.values import op as op
+from normfold.runtime.graph.values import operand as operand
+from normfold.runtime.graph.values import unique_name
+from normfold.runtime.graph.walk import subgraphs as subgraphs
 
 
 def insert(
@@ -40,14 +24,7 @@ def insert(
     like: ir.Value | None = None,
 ) -> ir.Value:
     """The output of a new node. Both are called `name`; `like` lends its type and shape."""
-    node = ir.node(op_type, inputs, attributes, name=name)
-    output = node.outputs[0]
-    output.name = name
-    if like is not None:
-        output.type = None if like.dtype is None else ir.TensorType(like.dtype)
-        output.shape = None if like.shape is None else like.shape.copy()
-    before.prepend(node)
-    return output
+    return builder_before(before).op(op_type, *inputs, name=name, like=like, **attributes or {})
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
@@ -56,11 +33,6 @@ def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
     for slot, value in enumerate(inputs):
         node.replace_input_with(slot, value)
     discard(old)
-
-
-def is_read(value: ir.Value) -> bool:
-    # `uses()` copies all uses, which is quadratic for a constant that thousands of nodes share.
-    return bool(value._uses) or value.is_graph_output()
 
 
 def discard(values: Iterable[ir.Value | None]) -> None:
@@ -139,9 +111,6 @@ def make_names_unique(model: ir.Model) -> None:
         taken, seen = {item.name for item in group}, set()
         for item in group:
             if item.name and item.name in seen:
-                name = f"{item.name}.{len(taken)}"
-                while name in taken:
-                    name += "_"
-                item.name = name
-                taken.add(name)
+                item.name = unique_name(item.name, taken)
+                taken.add(item.name)
             seen.add(item.name)

@@ -5,7 +5,8 @@ import math
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import op
+from normfold.runtime.graph.ops import LINEAR
+from normfold.runtime.graph.values import op
 
 Peaks = dict[ir.Value, Array]
 """The largest magnitude in each channel, for the tensors where it is known."""
@@ -14,7 +15,7 @@ LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14
 SMALLEST = 2.0**-24
 
-ACCUMULATING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
+ACCUMULATING = LINEAR | {"Einsum"}
 ACCUMULATOR_LIMIT = 32768.0
 """Where the Neural Engine's convolutions and matrix products are reported to overflow."""
 

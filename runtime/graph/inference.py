@@ -15,8 +15,9 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import op, operand, subgraphs
-from normfold.runtime.graph.values import constant, label
+from normfold.runtime.graph.ops import CONVOLUTIONS, POOLS, SIZED_BY_INPUT
+from normfold.runtime.graph.values import OPSET, constant, label, op, operand
+from normfold.runtime.graph.walk import subgraphs
 
 Size = int | ir.SymbolicDim
 Sizes = dict[ir.Value, Array]
@@ -26,15 +27,17 @@ UNKNOWN = ir.SymbolicDim(None)
 
 _LONGEST_ARGUMENT = 4096
 _READ_REAL_ARGUMENTS = {"Resize", "Range", "OneHot"}
-_POOLS = {"AveragePool", "LpPool", "MaxPool"}
-_SIZED_BY_INPUT = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Resize": 3}
 
 
-class ShapeError(Exception):
-    """A node cannot take the shapes that it is given."""
+class ShapeError(NormfoldError):
+    """A network cannot take the sizes that it is given. `cause` is the message less its advice."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause
 
 
-def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
+def infer(node: ir.Node, opset: int = OPSET, sizes: Sizes | None = None) -> None:
     """Set the type and shape of a node's outputs from those of its inputs."""
     if op(node) == "BatchNormalization":
         _infer_norm(node)
@@ -42,10 +45,10 @@ def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
     if op(node) == "If":
         branches = [graph.outputs for graph in subgraphs(node)]
         for value, one, other in zip(node.outputs, *branches, strict=False):
-            _assign(value, one.type, _either(one.shape, other.shape))
+            set_type(value, one.type, _either(one.shape, other.shape))
         return
     # Opset 22 wrote down what runtimes always did with ceil_mode: no window starts in the padding.
-    schema = _schema(node.domain, node.op_type, max(opset, 22) if op(node) in _POOLS else opset)
+    schema = _schema(node.domain, node.op_type, max(opset, 22) if op(node) in POOLS else opset)
     if schema is not None:
         _type_inputs(node, schema)
     if schema is None or subgraphs(node) or any(v and v.type is None for v in node.inputs):
@@ -57,11 +60,11 @@ def infer(node: ir.Node, opset: int, sizes: Sizes) -> None:
     for value, inferred in zip(node.outputs, _ask_onnx(node, schema), strict=True):
         if inferred is not None:
             shape = ir.serde.deserialize_type_proto_for_shape(inferred)
-            _assign(value, ir.serde.deserialize_type_proto_for_type(inferred), shape)
+            set_type(value, ir.serde.deserialize_type_proto_for_type(inferred), shape)
     if node.op_type == "Resize":
         _scale_sizes(node)
     if (y := node.outputs[0]).shape is None or not y.shape.is_static():
-        _sharpen(node, sizes)
+        _sharpen(node, sizes or {})
 
 
 def _infer_norm(node: ir.Node) -> None:
@@ -80,7 +83,7 @@ def _infer_norm(node: ir.Node) -> None:
             )
     for value, like in zip(node.outputs, (x, *parameters[2:]), strict=False):
         if like is not None:
-            _assign(value, like.type, like.shape)
+            set_type(value, like.type, like.shape)
 
 
 def _type_inputs(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
@@ -92,14 +95,14 @@ def _type_inputs(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     known = {kind: value.type for kind, value in pairs if value and value.type is not None}
     for kind, value in pairs:
         if value is not None and value.type is None:
-            _assign(value, known.get(kind), value.shape)
+            set_type(value, known.get(kind), value.shape)
 
 
 def rank_only(shape: ir.Shape | None) -> ir.Shape | None:
     return None if shape is None else ir.Shape([None] * len(shape))
 
 
-def _assign(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
+def set_type(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | None) -> None:
     if kind is not None:  # Setting a dtype edits the type in place, so values must not share one.
         value.type = ir.TensorType(kind.dtype) if isinstance(kind, ir.TensorType) else kind
     value.shape = None if shape is None else shape.copy()
@@ -163,7 +166,7 @@ def _scale_sizes(node: ir.Node) -> None:
 def _sharpen(node: ir.Node, sizes: Sizes) -> None:
     """What onnx leaves unknown, though a rank or a channel count follows from the node."""
     x, y = node.inputs[0] if node.inputs else None, node.outputs[0]
-    if node.op_type in ("Conv", "ConvTranspose"):
+    if node.op_type in CONVOLUTIONS:
         weight = node.inputs[1]
         if y.shape is None and weight is not None and weight.shape is not None:
             y.shape = ir.Shape([None] * len(weight.shape))
@@ -178,8 +181,8 @@ def _sharpen(node: ir.Node, sizes: Sizes) -> None:
         y.shape = y.shape or ir.Shape([None, None])
         if x is not None and x.shape and node.attributes.get_int("axis", 1) == 1:
             y.shape[0] = x.shape[0]
-    elif node.op_type in _SIZED_BY_INPUT:
-        wanted = partly_known(operand(node, _SIZED_BY_INPUT[node.op_type]), sizes)
+    elif node.op_type in SIZED_BY_INPUT:
+        wanted = partly_known(operand(node, SIZED_BY_INPUT[node.op_type]), sizes)
         if wanted is not None and wanted.ndim == 1:
             _size_from(node, list(wanted))
 

@@ -1,6 +1,7 @@
-"""Small questions and edits that every pass over an IR graph needs."""
+"""Reading a node's operands and a value's contents, sizes and uses."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +16,98 @@ IR_VERSION = 10
 """The first with metadata on values and nodes."""
 
 
-def constant(value: ir.Value | None) -> Array | None:
-    """The array that a value always holds, in its own dtype. It may be read-only."""
+def op(node: ir.Node | None) -> str | None:
+    """The type of a standard op; None for a custom one, which may share its name."""
+    return node.op_type if node is not None and node.domain == "" else None
+
+
+def operand(node: ir.Node, slot: int) -> ir.Value | None:
+    return node.inputs[slot] if slot < len(node.inputs) else None
+
+
+def maker(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def use_count(value: ir.Value) -> int:
+    """How many node inputs read a value.
+
+    The public `uses()` copies them all, which is quadratic for a constant that thousands of nodes
+    share. This is the one place that reads onnx-ir's private field; its version is capped for it.
+    """
+    return len(value._uses)
+
+
+def is_read(value: ir.Value) -> bool:
+    return use_count(value) > 0 or value.is_graph_output()
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def sizes(value: ir.Value | None) -> tuple[int | None, ...] | None:
+    """The shape, with None for each size that is not fixed; None if even the rank is unknown."""
+    if value is None or value.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
+
+
+def extent(value: ir.Value | None, axis: int) -> int | None:
+    """The size of an axis, where it exists and is fixed."""
+    shape = sizes(value) or ()
+    return shape[axis] if -len(shape) <= axis < len(shape) else None
+
+
+def origin(value: ir.Value | None, through: Collection[str]) -> ir.Value | None:
+    """The value behind a chain of the ops `through`, following each one's first input."""
+    while (node := maker(value)) is not None and op(node) in through:
+        value = node.inputs[0]
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    """Whether `constant` has an array for a value. No weight is loaded to find out."""
+    return _tensor(value) is not None
+
+
+def _tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value is None or value.is_graph_input():  # A caller can override an input.
         return None
-    tensor = ir.convenience.get_const_tensor(value)
+    return ir.convenience.get_const_tensor(value)
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The array that a value always holds, in its own dtype. It may be read-only."""
+    tensor = _tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def ints(node: ir.Node, slot: int, default: Iterable[int] = ()) -> list[int] | None:
+    """The integers that an input lists: `default` if it is left out, None if it is computed."""
+    if (value := operand(node, slot)) is None:
+        return list(default)
+    array = constant(value)
+    return None if array is None else [int(number) for number in array.flat]
+
+
+def unique_name(name: str, taken: Collection[str | None]) -> str:
+    """`name` or, if that is empty or taken, one that starts with it."""
+    if name and name not in taken:
+        return name
+    name = f"{name}.{len(taken)}"
+    while name in taken:
+        name += "_"
+    return name
 
 
 def add_constant(
@@ -28,10 +115,7 @@ def add_constant(
 ) -> ir.Value:
     """A new initializer, under a name that no other initializer of the graph has."""
     array = np.asarray(data, None if dtype is None else dtype.numpy(), order="C")
-    if name in graph.initializers:
-        name = f"{name}.{len(graph.initializers)}"
-        while name in graph.initializers:
-            name += "_"
+    name = unique_name(name, graph.initializers)
     tensor = ir.tensor(array, name=name)
     value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from normfold.converter.passes.canonical.constants import evaluate
 from normfold.converter.passes.canonical.opsets import upgrade
 from normfold.converter.passes.canonical.peephole import SHORTCUTS, certain_branch
-from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.edits import alias, discard, is_read, op, subgraphs
 from normfold.runtime.graph.inference import ShapeError, Sizes, infer, rank_only
 from normfold.runtime.graph.values import OPSET, add_constant, label
@@ -75,9 +74,10 @@ class Sweep:
             infer(node, opset, self.sizes)
         except ShapeError as error:
             if graph is self.strict:
-                raise NormfoldError(
+                raise ShapeError(
                     f"With these input shapes node '{label(node)}' ({node.op_type}) cannot run: "
-                    f"{error}. Give --shape sizes that the model accepts."
+                    f"{error}.",
+                    "Give --shape sizes that the model accepts.",
                 ) from error
             return
         if op(node) != "Identity" and (arrays := evaluate(node, opset, self.sizes, self.growth)):
