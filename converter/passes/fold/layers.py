@@ -18,7 +18,7 @@ from normfold.converter.passes.fold.affine import (
     require_fit,
     too_large,
 )
-from normfold.converter.passes.fold.quantised import Quantised, read_quantised
+from normfold.runtime.graph.quantised import Quantised, read_quantised
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import insert, op, operand, set_inputs
 from normfold.runtime.graph.lineage import mark_rescaled, takes_over
@@ -129,8 +129,8 @@ class Layer:
     def require_fit(self, shrinks: bool) -> None:
         """Refuse weights that overflow or, if the inputs are large (`shrinks`), that vanish."""
         require_fit(self.dtype, self.bias)
-        if isinstance(self.stored, Quantised):
-            self.stored.require_fit(self.rows)
+        if isinstance(self.stored, Quantised) and not self.stored.can_take(self.rows):
+            raise too_large(ir.DataType.from_numpy(self.stored.scale.dtype))
         weights = self._weights()
         if self.dtype != ir.DataType.FLOAT16:
             peak = max(float(weights.max()), -float(weights.min()))

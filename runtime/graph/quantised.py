@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.fold.affine import Reals, too_large
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import insert, maker, op, operand
 from normfold.runtime.graph.values import add_constant, constant
@@ -21,18 +20,18 @@ class Quantised:
     zero: Array
     axis: int | None
 
-    def dequantised(self) -> Reals:
+    def dequantised(self) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
         steps = self.codes.astype(np.float64) - self.zero.astype(np.float64).reshape(shape)
         return np.asarray(steps * self.scale.astype(np.float64).reshape(shape))
 
-    def require_fit(self, factors: Reals) -> None:
+    def can_take(self, factors: Array) -> bool:
+        """Whether the scales, times these factors, are still normal numbers of their type."""
         scale = np.abs(self.scale.astype(np.float64) * factors)[factors != 0]
         dtype = ir.DataType.from_numpy(self.scale.dtype)
-        if not ((scale >= float(dtype.tiny)) & (scale <= float(dtype.max))).all():
-            raise too_large(dtype)
+        return bool(((scale >= float(dtype.tiny)) & (scale <= float(dtype.max))).all())
 
-    def write(self, before: ir.Node, factors: Reals, axis: int, name: str) -> ir.Value:
+    def write(self, before: ir.Node, factors: Array, axis: int, name: str) -> ir.Value:
         """A new DequantizeLinear, whose slices along `axis` are `factors` times as large.
 
         Many back ends want positive scales, so zeros and signs go to the codes where they can.
