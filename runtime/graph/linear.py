@@ -6,11 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import op, operand
+from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.quantised import Quantised, read_quantised
-from normfold.runtime.graph.values import constant
-
-LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from normfold.runtime.graph.values import constant, is_constant, op, operand
 
 
 @dataclass(frozen=True)
@@ -104,9 +102,7 @@ def read_linear(node: ir.Node) -> Linear | None:
 
 
 def _is_stored(value: ir.Value | None) -> bool:
-    if value is None or value.is_graph_input():  # A caller can override an input.
-        return False
-    return value.is_initializer() or read_quantised(value) is not None
+    return is_constant(value) or read_quantised(value) is not None
 
 
 def _real_constant(value: ir.Value | None) -> Array | None:

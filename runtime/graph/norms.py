@@ -7,9 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import op
 from normfold.runtime.graph.float16 import LARGEST
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.values import constant, op
 
 ROLES = ("gamma", "beta", "mean", "variance")
 """The inputs of a BatchNormalization after the first."""

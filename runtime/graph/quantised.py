@@ -1,13 +1,14 @@
 """Weights that are stored as integers, behind a DequantizeLinear node."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import insert, maker, op, operand
-from normfold.runtime.graph.values import add_constant, constant
+from normfold.runtime.graph.builder import builder_before
+from normfold.runtime.graph.values import constant, maker, op, operand
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,16 @@ class Quantised:
         flip = (factors < 0) & exact.reshape(len(codes), -1).all(axis=1)
         codes[flip], codes[factors == 0] = mirrored[flip], middle[factors == 0]
         factors = np.where(factors == 0, 1.0, np.where(flip, -factors, factors))
-        graph = before.graph
-        assert graph is not None
+        build = builder_before(before)
         arrays = {
             "codes": np.moveaxis(codes, 0, axis).astype(self.codes.dtype),
             "scale": (self.scale.astype(np.float64) * factors).astype(self.scale.dtype),
             "zero": zero,
         }
-        inputs = [add_constant(graph, f"{name}.{role}", array) for role, array in arrays.items()]
-        attributes = {**self.node.attributes, "axis": axis}
-        return insert(before, "DequantizeLinear", inputs, name, attributes, self.node.outputs[0])
+        inputs = [build.constant(array, f"{name}.{role}") for role, array in arrays.items()]
+        attributes: dict[str, Any] = {**self.node.attributes, "axis": axis}
+        like = self.node.outputs[0]
+        return build.op("DequantizeLinear", *inputs, name=name, like=like, **attributes)
 
 
 def read_quantised(value: ir.Value | None) -> Quantised | None:

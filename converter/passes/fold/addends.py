@@ -7,9 +7,9 @@ import onnx_ir as ir
 from normfold.converter.passes.fold.affine import Affine, Refusal
 from normfold.converter.passes.fold.carry import shape_of
 from normfold.converter.passes.fold.layers import LAYERS
-from normfold.runtime.graph.quantised import Quantised
 from normfold.converter.passes.fold.state import State, only_reader
 from normfold.runtime.graph.edits import op
+from normfold.runtime.graph.quantised import Quantised
 
 _DEEPEST = 32
 

@@ -18,10 +18,10 @@ from normfold.converter.passes.fold.affine import (
     require_fit,
     too_large,
 )
-from normfold.runtime.graph.quantised import Quantised, read_quantised
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import insert, op, operand, set_inputs
 from normfold.runtime.graph.lineage import mark_rescaled, takes_over
+from normfold.runtime.graph.quantised import Quantised, read_quantised
 from normfold.runtime.graph.values import add_constant, constant, label
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
