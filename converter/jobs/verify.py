@@ -1,33 +1,26 @@
 """Checking a saved model against another, or against recorded outputs."""
 
-import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.compare import Comparison
+from normfold.converter.parity.compare import compare
+from normfold.converter.parity.comparison import Comparison, Subject
 from normfold.converter.parity.interfaces import match_interfaces
-from normfold.converter.parity.metric import Tally, usual_tolerance
+from normfold.converter.parity.recorded import replay
 from normfold.converter.parity.results import Parity
-from normfold.converter.parity.trials import Subject
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.base.types import Array, Progress
+from normfold.runtime.base.types import Progress
 from normfold.runtime.engines.session import (
     check_device,
     coreml_session,
     exact_session,
     load,
-    plan_runs,
 )
 from normfold.runtime.formats.table import is_coreml, read_model
 from normfold.runtime.graph.dtypes import uses_half
-from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.graph.shapes import ShapeArgument, resolve_shapes
-from normfold.runtime.samples.array_files import open_arrays
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 
@@ -59,6 +52,7 @@ def verify(
     *,
     inputs: SampleSource | None = None,
     expected: SampleSource | None = None,
+    partial: bool = False,
     tolerance: float | None = None,
     layers: bool = False,
     shape: ShapeArgument | None = None,
@@ -75,67 +69,30 @@ def verify(
         raise NormfoldError(f"The tolerance must be a number of at least 0, not {tolerance}.")
     if (candidate is None) == (expected is None):
         raise NormfoldError("Give two models, or one model with --inputs and --expected.")
+    tolerances = {} if tolerance is None else {"": tolerance}
     if candidate is None:
         if inputs is None or expected is None:
             raise NormfoldError("--expected needs the --inputs that it was recorded for.")
         if layers:
             raise NormfoldError("--layers needs a reference model: a recording has no layers.")
-        return _replay(reference, inputs, expected, tolerance, device, images, progress)
+        subject = as_candidate(reference, device)
+        session, half = subject.session, _computes_in_half(reference, subject, device)
+        samples = read_samples(inputs, session.inputs, images)
+        found = replay(session, samples, expected, half, tolerances, partial, progress)
+        run = (session.engine, session.emulated, found.samples, False)
+        return Parity(found.answer == "passed", True, *run, found.outputs, found.notes)
 
     ours, theirs = as_reference(read_model(reference)), as_candidate(candidate, device)
     interfaces = match_interfaces(ours.model, theirs.model)
     comparison = Comparison(
         ours,
         theirs,
+        interfaces,
         None if inputs is None else interfaces.read(inputs, images),
         uses_half(ours.model) or _computes_in_half(candidate, theirs, device),
-        tolerance,
+        tolerances,
         [resolve_shapes(shape, ours.session.inputs)],
+        layers,
         progress,
     )
-    parity = comparison.outputs()
-    return comparison.layers(parity) if layers or not parity.passed else parity
-
-
-def _replay(
-    path: StrPath,
-    inputs: SampleSource,
-    expected: SampleSource,
-    tolerance: float | None,
-    device: str,
-    images: ImageOptions | None,
-    progress: Progress | None,
-) -> Parity:
-    subject = as_candidate(path, device)
-    session = subject.session
-    samples = read_samples(inputs, session.inputs, images)
-    recorded = _recorded(expected, session.outputs)
-    count = plan_runs(session, samples).count
-    actual = session.run(samples, progress)
-    limit = usual_tolerance(_computes_in_half(path, subject, device))
-    outputs = []
-    for name, array in recorded.items():
-        tally = Tally(name)
-        tally.add(actual[name], array, 0, count, count)
-        outputs.append(tally.verdict(limit if tolerance is None else tolerance))
-    notes = [f"Output '{name}' has no recording." for name in actual if name not in recorded]
-    passed = all(output.passed for output in outputs)
-    return Parity(passed, True, session.engine, session.emulated, count, False, outputs, notes)
-
-
-def _recorded(expected: SampleSource, specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """Arrays by output name. A lone array, whatever its name, serves a model with one output."""
-    arrays: Mapping[str, Any]
-    if isinstance(expected, str | os.PathLike):
-        arrays, holder = open_arrays(Path(expected)), f"'{expected}'"
-    else:
-        arrays, holder = expected if isinstance(expected, Mapping) else {"": expected}, "`expected`"
-    if len(arrays) == len(specs) == 1:
-        return {specs[0].name: np.asarray(*arrays.values())}
-    keys = [(s.name, key) for s in specs for key in (s.alias, s.name) if key and key in arrays]
-    if not keys:
-        raise NormfoldError(
-            f"{holder} has no array named after an output ({', '.join(s.name for s in specs)}); "
-            f"it has {', '.join(arrays) or 'none'}."
-        )
-    return {name: np.asarray(arrays[key]) for name, key in keys}
+    return compare(comparison)

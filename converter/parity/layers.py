@@ -9,11 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.causes import Evidence, diagnose
+from normfold.converter.parity.comparison import Subject
 from normfold.converter.parity.metric import FLOAT32_TOLERANCE
 from normfold.converter.parity.probe import FORCED, Probe, Record, typical
 from normfold.converter.parity.results import Divergence, LayerParity
 from normfold.converter.parity.tensors import Pair, activations, floats, pair_tensors, segment
-from normfold.converter.parity.trials import Subject, Trials
+from normfold.converter.parity.trials import Trials
 from normfold.runtime.base.types import Array, Progress, Runner, Tensors
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.interface import TensorSpec

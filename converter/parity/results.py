@@ -1,6 +1,9 @@
 """What a comparison of two models finds."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+Answer = Literal["passed", "failed", "unproved"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,23 @@ class Divergence:
     cause: str
     detail: str
     local_error: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to one question. `reason` says in a short clause what it rests on.
+
+    `checked` is false where no input could be found to run.
+    """
+
+    answer: Answer
+    reason: str
+    checked: bool = True
+    notes: list[str] = field(default_factory=list)
+    samples: int = 0
+    outputs: list[OutputParity] = field(default_factory=list)
+    layers: list[LayerParity] = field(default_factory=list)
+    first_divergence: Divergence | None = None
 
 
 @dataclass(frozen=True)

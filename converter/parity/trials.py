@@ -3,25 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
-from normfold.converter.parity.interfaces import Interfaces, in_layout_of, match_interfaces
+from normfold.converter.parity.comparison import Comparison
+from normfold.converter.parity.interfaces import Interfaces, in_layout_of
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Array, Samples, Tensors
-from normfold.runtime.engines.session import Session, plan_runs
+from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.engines.session import plan_runs
 from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.graph.shape_limits import usual_shapes
 from normfold.runtime.graph.shapes import Shapes, with_sizes
 from normfold.runtime.samples.batching import Batch, fixed_rows, plan
 from normfold.runtime.samples.generated import generate
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A model under comparison: its graph, and what runs it."""
-
-    model: ir.Model
-    session: Session
 
 
 @dataclass(frozen=True)
@@ -70,15 +61,10 @@ def _to_generate(
     return replace(with_sizes(spec, usual[0].get(spec.name)), image=spec.image or other.image)
 
 
-def make_trials(
-    reference: Subject,
-    candidate: Subject,
-    samples: Samples | None,
-    shapes: Sequence[Shapes] = (),
-    size: int | None = None,
-) -> Trials:
-    """`shapes` lists the sizes to generate inputs in; `size` is the rows a run, where free."""
-    interfaces = match_interfaces(reference.model, candidate.model)
+def make_trials(comparison: Comparison, size: int | None = None) -> Trials:
+    """`size` is the rows a run, where that is free."""
+    reference, candidate, samples = comparison.reference, comparison.candidate, comparison.samples
+    interfaces, shapes = comparison.interfaces, comparison.shapes
     session = reference.session
     if samples is not None:
         fixed = (
@@ -96,7 +82,7 @@ def make_trials(
         try:
             outputs = session.run(interfaces.feeds(feeds)[0])
         except NormfoldError as error:
-            outcomes.append(str(error).partition(": ")[2].rstrip(".") or str(error))
+            outcomes.append(str(error).rstrip("."))
             raise
         outcomes.append(None)
         return outputs
@@ -111,5 +97,5 @@ def make_trials(
     starts = [sum(counts[:index]) for index in range(len(counts))]
     failure = None
     if outcomes and all(outcomes):
-        failure = f"The reference does not run on generated inputs ({outcomes[0]})"
+        failure = f"The reference does not run on generated inputs. {outcomes[0]}"
     return Trials(interfaces, True, sum(counts), starts, batches.__getitem__, failure)

@@ -8,10 +8,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfold.converter.jobs.verify import as_candidate, as_reference
-from normfold.converter.parity.compare import Comparison
+from normfold.converter.parity.compare import compare
+from normfold.converter.parity.comparison import Comparison, Subject
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.results import Parity
-from normfold.converter.parity.trials import Subject
 from normfold.converter.pipeline.output import Settings, write_output
 from normfold.converter.pipeline.reports import (
     ConversionReport,
@@ -43,7 +43,7 @@ class Check:
     def judge(self, written: OutputReport, draft: Path, spare: ir.Model | None) -> None:
         """Set the file's parity, and raise unless it may be kept. `spare` is it before folding."""
         comparison = self._comparison(draft)
-        written.parity = parity = comparison.outputs()
+        written.parity = parity = compare(comparison)
         if parity.passed:
             return
         if not parity.checked:
@@ -56,7 +56,6 @@ class Check:
                 "right in float32. Noise is not what it was trained on: check it with --inputs."
             )
             return
-        written.parity = parity = comparison.layers(parity)
         if comparison.half and parity.generated_inputs:
             self.report.warnings.append(
                 "Float16's ranges were estimated. With --inputs they are measured, and repaired."
@@ -65,24 +64,33 @@ class Check:
 
     def _comparison(self, draft: Path) -> Comparison:
         candidate = as_candidate(draft)
-        shapes = [self.shapes]
+        shapes, interfaces = [self.shapes], match_interfaces(self.reference.model, candidate.model)
         if is_coreml(draft):
-            interfaces = match_interfaces(self.reference.model, candidate.model)
             trials = self.settings.coreml.trial_shapes([s.name for s in candidate.session.inputs])
             shapes = [{**self.shapes, **interfaces.reference_shapes(trial)} for trial in trials]
         half, progress = uses_half(candidate.model), self.settings.progress
-        return Comparison(self.reference, candidate, self.samples, half, None, shapes, progress)
+        return Comparison(
+            self.reference,
+            candidate,
+            interfaces,
+            self.samples,
+            half,
+            shapes=shapes,
+            progress=progress,
+        )
 
     def _passes_in_float32(self, model: ir.Model, path: Path) -> bool:
         retype(model, TO_FLOAT32)
         with tempfile.TemporaryDirectory() as folder:
             draft = Path(folder, path.name)
             write_output(model, draft, draft, None, replace(self.settings, precision="fp32"))
-            return self._comparison(draft).outputs().passed
+            return compare(self._comparison(draft)).passed
 
 
 def _failure(parity: Parity) -> str:
-    output = next(output for output in parity.outputs if not output.passed)
+    if (output := next((output for output in parity.outputs if not output.passed), None)) is None:
+        assert parity.first_divergence is not None
+        return f"it differs from the source at '{parity.first_divergence.node}'"
     miss = f"it is {output.error:.1e} off, and the limit is {output.tolerance:.0e}"
     text = f"output '{output.name}' differs from the source's ({output.problem or miss})"
     if (first := parity.first_divergence) is not None:

@@ -1,7 +1,7 @@
 """A loaded model, whatever its format and engine, that runs any number of samples."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,12 +45,10 @@ class Session:
         from normfold.runtime.samples.read import read_samples
 
         runs = plan_runs(self, read_samples(inputs, self.inputs))
-        results = []
-        for batch in runs:
-            results.append(self._run_batch(runs, batch))
-            if progress is not None:
-                progress(min(len(results) * max(runs.size, 1), runs.count), runs.count)
-        return {name: _join(name, [result[name] for result in results]) for name in results[0]}
+        results = list(stream(self, runs, progress))
+        if len(results) == 1:
+            return results[0]
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     def _takes(self, feeds: Samples) -> bool:
         return len(feeds) == len(self.inputs) and all(
@@ -83,6 +81,26 @@ class Session:
                     )
                 outputs[name] = array[kept]
         return {name: (array, batched[name]) for name, array in outputs.items()}
+
+
+def stream(
+    session: Session, runs: Plan, progress: Progress | None = None
+) -> Iterator[dict[str, Array]]:
+    """Each run's outputs. Joined on their first axis, they are what `Session.run` returns."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for done, batch in enumerate(runs, start=1):
+        outputs = session._run_batch(runs, batch)
+        if len(runs) > 1:
+            for name, (array, batched) in outputs.items():
+                outputs[name] = (array := array if batched else array[None]), batched
+                if shapes.setdefault(name, array.shape[1:]) != array.shape[1:]:
+                    raise NormfoldError(
+                        f"Output '{name}' changes its shape from sample to sample; "
+                        "run one at a time."
+                    )
+        yield {name: array for name, (array, _) in outputs.items()}
+        if progress is not None:
+            progress(min(done * max(runs.size, 1), runs.count), runs.count)
 
 
 def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Plan:
@@ -140,18 +158,6 @@ def _same(a: Array, b: Array) -> bool:
         return np.array_equal(a, b)
     size = float(np.abs(a[np.isfinite(a)]).max(initial=0))
     return np.allclose(a, b, rtol=0, atol=1e-3 * size, equal_nan=True)
-
-
-def _join(name: str, parts: Sequence[tuple[Array, bool]]) -> Array:
-    arrays = [array for array, _ in parts]
-    if len(arrays) == 1:
-        return arrays[0]
-    try:
-        return np.concatenate(arrays) if all(batched for _, batched in parts) else np.stack(arrays)
-    except ValueError:
-        raise NormfoldError(
-            f"Output '{name}' changes its shape from sample to sample; run one at a time."
-        ) from None
 
 
 def session_of(model: ir.Model, execute: Runner, engine: str, emulated: bool = False) -> Session:

@@ -1,0 +1,40 @@
+"""What a check is asked to compare."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from normfold.converter.parity.interfaces import Interfaces
+from normfold.runtime.base.types import Progress, Samples
+from normfold.runtime.engines.session import Session
+from normfold.runtime.graph.shapes import Shapes
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model under comparison: its graph, and what runs it."""
+
+    model: ir.Model
+    session: Session
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models, and what the user has said about them.
+
+    `samples` are as the reference takes them. `half` says that either model stores or computes in
+    float16. `tolerances` go by the reference's output, with "" for all others. `shapes` lists
+    sizes of the reference's inputs that the candidate accepts, the usual one first. `layers` asks
+    for the figures of every layer.
+    """
+
+    reference: Subject
+    candidate: Subject
+    interfaces: Interfaces
+    samples: Samples | None
+    half: bool
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    shapes: Sequence[Shapes] = ()
+    layers: bool = False
+    progress: Progress | None = None
