@@ -1,5 +1,6 @@
 """Making an array of samples fit a model input: its axes, its scaling and its dtype."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
 
 Sizes = Sequence[int | str | None]
+
+_SCANNED_VALUES = 1 << 20  # At a time, so that memory does not grow with the samples.
 
 
 def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str) -> LazyRows:
@@ -29,7 +32,7 @@ def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str)
         raise NormfoldError(f"--resize and --bgr are for image files, and {what} is an array.")
     if images.normalises:
         rows = normalised(rows, spec, images, default_scale=1.0)
-    elif rows.dtype == np.uint8 and is_picture(spec) and spec.image is None:
+    elif is_picture(spec) and spec.image is None and _holds_bytes(rows):
         raise NormfoldError(
             f"{what} holds bytes from 0 to 255, but the model takes {spec.dtype}. Say how it was "
             "trained: --scale 1/255 for values from 0 to 1, or --scale 1 for the bytes as they are."
@@ -40,6 +43,19 @@ def fit_array(rows: LazyRows, spec: TensorSpec, images: ImageOptions, what: str)
 def is_picture(spec: TensorSpec) -> bool:
     """Whether an input could take pixels, rather than, say, their size or a mask."""
     return spec.dtype.kind == "f" and (spec.shape is None or len(spec.shape) >= 3)
+
+
+def _holds_bytes(rows: LazyRows) -> bool:
+    """Whether these are pixels from 0 to 255. A wider type with only 0 and 1 is a mask."""
+    if rows.dtype.kind not in "iu" or rows.dtype == np.uint8:
+        return rows.dtype == np.uint8
+    step, highest = max(_SCANNED_VALUES // max(math.prod(rows.shape[1:]), 1), 1), 0
+    for start in range(0, len(rows), step):
+        values = rows.fetch(np.arange(start, min(start + step, len(rows))))
+        highest = max(highest, int(values.max(initial=0)))
+        if highest > 255 or values.min(initial=0) < 0:
+            return False
+    return highest > 1
 
 
 def _matches(shape: Sequence[int], wanted: Sizes) -> bool:

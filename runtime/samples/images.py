@@ -22,6 +22,7 @@ from normfold.runtime.samples.rows import Indices, LazyRows, with_row_shape
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
+_LIGHT_INK = 224  # Of 255. Ink that is lighter on average would be all but lost on white.
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,30 @@ def _decode(path: Path, target: _Target, resize: int | tuple[int, int] | None) -
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "F" or image.mode.startswith("I"):
             plain = _deep_grey(image, path)
-        else:  # Like the loaders that networks are trained with, this drops alpha.
+        elif image.has_transparency_data and target.channels < 4:
+            plain = _without_alpha(image.convert("RGBA")).convert(_MODES[target.channels])
+        else:
             plain = image.convert(_MODES[target.channels])
     pixels = np.atleast_3d(np.asarray(_framed(plain, target, resize, path)))
     if pixels.shape[-1] < target.channels:
         pixels = pixels.repeat(target.channels, axis=-1)
         pixels[..., 3:] = 255
     return pixels
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """Dropping alpha would lose a drawing, whose ink and ground often have the same colour."""
+    grey, alpha = np.asarray(image.convert("L")), np.asarray(image.getchannel("A"))
+    if not alpha.any() and grey.min() < grey.max():  # Its writer left the channel unused.
+        return image
+    ground = Image.new("RGBA", image.size, (*[_ground(grey, alpha)] * 3, 255))
+    return Image.alpha_composite(ground, image)
+
+
+def _ground(grey: Array, alpha: Array) -> int:
+    """The shade to put behind a picture: white, or black behind white ink."""
+    ink = np.einsum("ij,ij", grey, alpha, dtype=np.float64)
+    return 0 if ink > _LIGHT_INK * alpha.sum(dtype=np.float64) else 255
 
 
 def _deep_grey(image: Image.Image, path: Path) -> Image.Image:
@@ -146,7 +164,10 @@ def _deep_grey(image: Image.Image, path: Path) -> Image.Image:
         raise NormfoldError(
             f"'{path}' has 32-bit pixels, whose range is unknown; save its values as a .npy array."
         )
-    return Image.fromarray(values.astype(np.float32) / np.float32(257))
+    grey = values.astype(np.float32) / np.float32(257)
+    if (key := image.info.get("transparency")) is not None:
+        grey[values == key] = _ground(grey, values != key)
+    return Image.fromarray(grey)
 
 
 def _framed(

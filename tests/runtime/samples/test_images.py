@@ -37,11 +37,12 @@ def palette_image():
     [
         ("rgb.PNG", RGB, PLANES),
         ("rgb.bmp", RGB, PLANES),
-        ("rgba.png", np.dstack([RGB, GREY]), PLANES),
+        ("rgba.png", np.dstack([RGB, GREY | 255]), PLANES),
+        ("unused_alpha.png", np.dstack([RGB, GREY & 0]), PLANES),
         ("palette.png", palette_image(), PLANES),
         ("palette.gif", palette_image(), PLANES),
         ("grey.png", GREY, [GREY] * 3),
-        ("grey_alpha.png", RGB[..., :2], [GREY] * 3),
+        ("grey_alpha.png", np.dstack([GREY, GREY | 255]), [GREY] * 3),
         ("bits.png", GREY > 127, [(GREY > 127) * 255] * 3),
         ("deep.png", GREY * np.uint16(251), [GREY * 251.0 / 257] * 3),
         ("deep.tiff", GREY * np.uint16(251), [GREY * 251.0 / 257] * 3),
@@ -52,6 +53,57 @@ def palette_image():
 def test_every_kind_of_pixel_becomes_rgb_from_0_to_1(tmp_path, name, pixels, expected):
     result = read(write(tmp_path / name, pixels))
     np.testing.assert_allclose(result, np.array([expected]) / 255, atol=1e-6)
+
+
+INK = GREY > 127
+
+
+def drawing(kind, shade):
+    """The image and how to save it. Its hidden ground is of the ink's shade, or next to it."""
+    alpha, near = INK * np.uint8(255), abs(shade - 1)
+    if kind in ("RGBA", "LA"):
+        return np.dstack([np.full_like(GREY, shade)] * (len(kind) - 1) + [alpha]), {}
+    if kind == "P":
+        image = Image.frombytes("P", (6, 4), INK.tobytes())
+        image.putpalette([near] * 3 + [shade] * 3)
+        return image, {"transparency": 0}
+    grey = np.where(INK, shade, near).astype(np.uint8)
+    if kind == "RGB":
+        return np.dstack([grey] * 3), {"transparency": (near,) * 3}
+    factor = 257 if kind == "I;16" else 1
+    return grey * (np.uint16(257) if kind == "I;16" else 1), {"transparency": near * factor}
+
+
+@pytest.mark.parametrize("shade", [0, 255])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    "name", ["RGBA.png", "RGBA.tiff", "LA.png", "P.png", "P.gif", "RGB.png", "L.png", "I;16.png"]
+)
+def test_ink_stands_out_from_a_transparent_ground(tmp_path, name, channels, shade):
+    pixels, options = drawing(name.partition(".")[0], shade)
+    result = read(write(tmp_path / name, pixels, **options), (1, channels, 4, 6), scale=1)
+    np.testing.assert_array_equal(result[0], [np.where(INK, shade, 255 - shade)] * channels)
+
+
+def test_alpha_blends_with_white_unless_the_model_takes_it(tmp_path):
+    path, alpha = write(tmp_path / "a.png", np.dstack([RGB, GREY])), GREY / 255
+    np.testing.assert_allclose(
+        read(path, scale=1)[0], PLANES * alpha + 255 * (1 - alpha), atol=0.51
+    )
+    np.testing.assert_array_equal(read(path, (1, 4, 4, 6), scale=1)[0], [*PLANES, GREY])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint16, np.int32, np.int64])
+def test_pixels_in_any_integer_type_need_a_scale(dtype):
+    pixels = np.stack([0 * PLANES, PLANES]).astype(dtype)
+    with pytest.raises(NormfoldError, match="--scale 1/255"):
+        read(pixels)
+    np.testing.assert_allclose(read(pixels, scale=1 / 255), pixels / 255, atol=1e-6)
+
+
+@pytest.mark.parametrize("values", [PLANES > 127, PLANES - np.int16(128), PLANES * np.int32(9)])
+def test_other_integers_are_taken_as_they_are(values):
+    np.testing.assert_array_equal(read(values.astype(np.int64)), [values])
 
 
 @pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
