@@ -1,9 +1,12 @@
 # mypy: disable-error-code="untyped-decorator"
 """The compiled kernel, which every thread of a call runs: it claims tasks until none is left."""
 
+import ast
 import contextlib
 import functools
 import hashlib
+import pickle
+import sys
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -12,7 +15,6 @@ import numba
 import numpy as np
 from numba import types
 
-from normfold.runtime.graph import neurons
 from normfold.runtime.layer.kernels.cpu.channels import (
     DGAMMA,
     MEAN,
@@ -141,10 +143,27 @@ def _run_tasks(
     return bool(peek(counters, DONE) == plan.tasks)
 
 
+def source_files(module: str) -> list[Path]:
+    """The file of a module, and those of this package that it imports, at any depth."""
+    package, files, pending = module.partition(".")[0], {}, [module]
+    while pending:
+        name = pending.pop()
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if name in files or file is None or name.partition(".")[0] != package:
+            continue
+        files[name] = Path(file)
+        for node in ast.parse(files[name].read_bytes()).body:
+            if isinstance(node, ast.Import):
+                pending += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                pending += [str(node.module), *(f"{node.module}.{a.name}" for a in node.names)]
+    return [files[name] for name in sorted(files)]
+
+
+@functools.cache
 def _fingerprint() -> str:
     """Numba's cache notices changes only to the file of the function itself."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(neurons.__file__)]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, source_files(__name__)))).hexdigest()[:12]
 
 
 @functools.cache
@@ -158,9 +177,19 @@ def compiled(stored: np.dtype[Any], working: np.dtype[Any]) -> Any:
     # The name picks the cache's file. Processes that fill one file with two types can mix them up.
     function = FunctionType(_run_tasks.__code__, globals())
     function.__qualname__ = f"kernel_{stored}_{_fingerprint()}"
-    kernel = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with contextlib.suppress(RuntimeError):  # No folder can be written, not even the user's cache.
+    return compile_cached(function, signature)
+
+
+def compile_cached(function: Any, signature: Any) -> Any:
+    """The disk cache only saves time, so one that cannot be written or read is done without."""
+    jit = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    kernel = jit(function)
+    # Numba raises RuntimeError where no folder can be written, not even the user's cache.
+    with contextlib.suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
         kernel.enable_caching()
-    kernel.compile(signature)
+        kernel.compile(signature)
+    if not kernel.signatures:  # If only saving failed, it is compiled already.
+        kernel = jit(function)
+        kernel.compile(signature)
     kernel.disable_compile()
     return kernel
