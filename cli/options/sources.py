@@ -25,12 +25,17 @@ _OPTIONS = (
     click.option(
         "--axis",
         type=int,
-        help="The axis of --shape that holds its channels.  [default: 1 if it fits, else the last]",
+        help="The axis of --shape with its channels.  [default: the file's, else 1 or the last]",
     ),
     click.option(
         "--weights",
         type=click.Path(path_type=Path),
         help="A checkpoint whose weights replace those in the model.",
+    ),
+    click.option(
+        "--partial",
+        is_flag=True,
+        help="Let the layers that --weights lacks keep their old weights.",
     ),
     click.option("--trust", is_flag=True, help="Load a .pt2 file, although that can run its code."),
 )

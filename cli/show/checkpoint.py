@@ -34,8 +34,9 @@ def show_checkpoint(path: Path, as_json: bool) -> None:
         for norm in norms
     )
     table(("norm", "channels", "has", "epsilon", "health"), rows)
+    shape = f"1,{norms[0].channels},32,32" if norms[0].axis == 1 else f"1,32,32,{norms[0].channels}"
     say(
         f"To write one: normfold convert {shlex.quote(str(path))} "
         f"--layer {shlex.quote(norms[0].name)} --neuron relu "
-        f"--shape 1,{norms[0].channels},32,32 -o norm.onnx"
+        f"--shape {shape} -o norm.onnx"
     )

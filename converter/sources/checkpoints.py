@@ -29,7 +29,10 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 
 @dataclass(frozen=True)
 class StoredNorm:
-    """A norm of a checkpoint. It cannot be used if it has `faults`; `warnings` only look odd."""
+    """A norm of a checkpoint. It cannot be used if it has `faults`; `warnings` only look odd.
+
+    `axis` holds the channels, according to the file or else to its framework's default.
+    """
 
     name: str
     channels: int
@@ -38,6 +41,7 @@ class StoredNorm:
     has_beta: bool
     epsilon: float
     epsilon_stored: bool
+    axis: int
     faults: list[str]
     warnings: list[str]
 
@@ -92,6 +96,7 @@ def read_norm(checkpoint: Checkpoint, keys: NormKeys) -> tuple[StoredNorm, dict[
         has_beta=keys.beta is not None,
         epsilon=keys.framework.epsilon if stored is None else stored,
         epsilon_stored=stored is not None,
+        axis=checkpoint.axes.get(keys.name, -1 if keys.framework.channels_last else 1),
         faults=list(_faults(keys, sizes, arrays)),
         warnings=list(_warnings(keys, arrays)),
     )

@@ -53,13 +53,15 @@ def read_keras(path: Path) -> Checkpoint:
         found = list((_by_position if by_position else _by_name)(groups, layers))
         repeated = Counter(name for name, *_ in found)
         tensors: Variables = {}
-        epsilons = {}
+        epsilons, axes = {}, {}
         for name, group, variables, layer in found:
             name = name if repeated[name] == 1 else group
             tensors |= {f"{name}/{role}": tensor for role, tensor in variables.items()}
             if layer is not None and layer.is_norm:
                 epsilons[name] = float(layer.config["epsilon"])
-    return Checkpoint(path, tensors, epsilons)
+                # TensorFlow's Keras stores a list.
+                axes[name] = int(np.ravel(layer.config.get("axis", -1))[0])
+    return Checkpoint(path, tensors, epsilons, axes)
 
 
 def _open(h5py: Any, path: Path) -> tuple[Any, str | bytes | None]:

@@ -21,6 +21,18 @@ from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.values import label
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYERS = (
+    *_LINEAR,
+    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
+    *("GRU", "LSTM", "RNN", "PRelu"),
+)
+_READ_QUANTISED = (
+    "ConvInteger",
+    "DequantizeLinear",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+)
 _NOT_WEIGHTS = ("Resize", "Upsample")
 _BOOKKEEPING = ("num_batches_tracked", "n_averaged")
 _EXPORTER_NAME = re.compile(r"\w+::|/|(_v_|val_)?\d+$|(t|permute|transpose|view|cat)(_\d+)?$")
@@ -36,8 +48,11 @@ class _Match:
     transposed: bool = False
 
 
-def put_weights(model: ir.Model, checkpoint: Checkpoint) -> list[str]:
-    """Replace the weights that the checkpoint has, and return notes on all that did not match."""
+def put_weights(model: ir.Model, checkpoint: Checkpoint, partial: bool) -> list[str]:
+    """Replace the model's weights, and return notes on all that did not match.
+
+    Only with `partial` may a layer keep its old weights.
+    """
     slots = _slots(model.graph)
     matches = _match(slots, checkpoint)
     used = {match.key for match in matches.values()}
@@ -62,6 +77,14 @@ def put_weights(model: ir.Model, checkpoint: Checkpoint) -> list[str]:
         raise NormfoldError(
             f"'{checkpoint.path}' does not fit the model: {'; '.join(doubts[:5])}{more}. "
             + _EXPORT_AGAIN
+        )
+    stale = [str(value.name) for value in kept if not _is_fixed(value, slots[value])]
+    if stale and not partial:
+        unused = f" It has {_some(spare)} that the model lacks." if spare else ""
+        raise NormfoldError(
+            f"'{checkpoint.path}' has nothing for {len(stale)} of the model's weights, with "
+            f"{_some(stale)}.{unused} Save them under the model's names, or add --partial to keep "
+            "their old values."
         )
     for value, array in arrays.items():
         _store(value, array.astype(slots[value].dtype.numpy()).reshape(slots[value].shape.numpy()))
@@ -94,9 +117,37 @@ def _slots(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
 
 def _is_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     readers = {node.op_type for node in value.consumers()} - set(_NOT_WEIGHTS)
-    if not (tensor.dtype.is_floating_point() and readers):
+    if not tensor.dtype.is_floating_point():
+        return tensor.shape.rank() > 1 and not readers.isdisjoint(_READ_QUANTISED)
+    return bool(readers) and (tensor.size > 1 or _belongs_to_layer(value))
+
+
+def _belongs_to_layer(value: ir.Value) -> bool:
+    """Whether a layer reads a constant, or it is the bias added to a layer's result."""
+    for node in value.consumers():
+        if node.op_type in _LAYERS or node.op_type in _READ_QUANTISED:
+            return True
+        if node.op_type in ("Cast", "Identity", "Reshape", "Transpose", "Unsqueeze"):
+            if _belongs_to_layer(node.outputs[0]):
+                return True
+        elif node.op_type == "Add":
+            for layer in (maker for maker in node.predecessors() if maker.op_type in _LINEAR):
+                if any(v and ir.convenience.get_const_tensor(v) is not None for v in layer.inputs):
+                    return True
+    return False
+
+
+def _is_fixed(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    """Whether the exporter made a constant out of the model's code, so no checkpoint has it.
+
+    Such are a grid or an input's mean, and the ones and zeros of a layer with no scale or bias.
+    """
+    if not _has_exporter_name(value):
         return False
-    return tensor.size > 1 or not readers.isdisjoint((*_LINEAR, "BatchNormalization", "PRelu"))
+    is_table = any(node.op_type == "Gather" and slot == 0 for node, slot in value.uses())
+    if not (is_table or _belongs_to_layer(value)):
+        return True
+    return any(np.all(tensor.numpy() == neutral) for neutral in (0, 1))
 
 
 def _plain(name: str) -> str:

@@ -10,31 +10,44 @@ from dataclasses import dataclass
 
 from normfold.converter.sources.keras_checkpoint import GAMMA_OR_BETA
 from normfold.converter.sources.stored import Checkpoint
+from normfold.runtime.layer.conventions import CONVENTIONS
 
 
 @dataclass(frozen=True)
 class Framework:
+    """What a framework calls a norm's tensors, and its defaults."""
+
     name: str
     gamma: str
     beta: str
     mean: str
     variance: str
     epsilon: float
+    channels_last: bool = False
+
+
+def _epsilon(convention: str) -> float:
+    return CONVENTIONS[convention].epsilon
 
 
 FRAMEWORKS = (
-    Framework("PyTorch", "weight", "bias", "running_mean", "running_var", 1e-5),
-    Framework("Gluon and Turi Create", "gamma", "beta", "running_mean", "running_var", 1e-5),
-    Framework("Keras", "gamma", "beta", "moving_mean", "moving_variance", 1e-3),
-    Framework("Keras 1", "gamma", "beta", "running_mean", "running_std", 1e-3),  # Still a variance.
-    Framework("MXNet", "gamma", "beta", "moving_mean", "moving_var", 1e-3),
+    Framework("PyTorch", "weight", "bias", "running_mean", "running_var", _epsilon("pytorch")),
+    Framework(
+        "Gluon and Turi Create", "gamma", "beta", "running_mean", "running_var", _epsilon("gluon")
+    ),
+    Framework("Keras", "gamma", "beta", "moving_mean", "moving_variance", _epsilon("keras"), True),
+    # Its "running_std" is a variance.
+    Framework("Keras 1", "gamma", "beta", "running_mean", "running_std", _epsilon("keras"), True),
+    Framework("MXNet", "gamma", "beta", "moving_mean", "moving_var", _epsilon("mxnet")),
     Framework("Chainer", "gamma", "beta", "avg_mean", "avg_var", 2e-5),
-    Framework("Darknet", "scales", "biases", "rolling_mean", "rolling_variance", 1e-5),
-    Framework("Paddle", "weight", "bias", "_mean", "_variance", 1e-5),
-    Framework("Paddle", "scale", "offset", "mean", "variance", 1e-5),
-    Framework("Core ML", "gamma", "beta", "mean", "variance", 1e-5),
-    Framework("Flax", "scale", "bias", "mean", "var", 1e-5),
-    Framework("ONNX", "scale", "B", "mean", "var", 1e-5),
+    Framework(
+        "Darknet", "scales", "biases", "rolling_mean", "rolling_variance", _epsilon("darknet")
+    ),
+    Framework("Paddle", "weight", "bias", "_mean", "_variance", _epsilon("paddle")),
+    Framework("Paddle", "scale", "offset", "mean", "variance", _epsilon("paddle")),
+    Framework("Core ML", "gamma", "beta", "mean", "variance", _epsilon("turi")),
+    Framework("Flax", "scale", "bias", "mean", "var", _epsilon("flax"), True),
+    Framework("ONNX", "scale", "B", "mean", "var", _epsilon("onnx")),
 )
 
 _GAMMAS = tuple(dict.fromkeys(framework.gamma for framework in FRAMEWORKS))

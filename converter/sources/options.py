@@ -13,8 +13,9 @@ class ImportOptions:
     """`layer` picks one norm of a checkpoint, and `neuron`, `epsilon` and `axis` complete it.
 
     `neuron` is a `Neuron`, or text such as "relu" or "relun:a=0,b=6". `weights` is a checkpoint to
-    put into the source's graph. `trust` allows loading a .pt2, which can run code.
-    `example_inputs` are the arguments that an `nn.Module` is traced with.
+    put into the source's graph, and with `partial` it need not cover every layer. `trust` allows
+    loading a .pt2, which can run code. `example_inputs` are the arguments that an `nn.Module` is
+    traced with.
     """
 
     layer: str | None = None

@@ -98,7 +98,8 @@ def _pick(wanted: str, norms: list[NormKeys], checkpoint: Checkpoint) -> NormKey
 
 
 def _channel_axis(norm: StoredNorm, shape: Sequence[int]) -> int:
-    for axis in (1, len(shape) - 1):
+    """The norm's own axis, unless the shape is plainly in another layout."""
+    for axis in (norm.axis + len(shape) if norm.axis < 0 else norm.axis, 1, len(shape) - 1):
         if 0 <= axis < len(shape) and shape[axis] == norm.channels:
             return axis
     raise NormfoldError(

@@ -46,6 +46,8 @@ def open_source(source: Any, options: ImportOptions, shapes: Shapes) -> Source:
             flag = name if name == "example_inputs" else f"--{name}"
             what = f"'{source}'" if isinstance(source, str | os.PathLike) else "the source"
             raise NormfoldError(f"{flag} is for {use}, but {what} is {kind}.")
+    if options.partial and options.weights is None:
+        raise NormfoldError("--partial is for --weights, which is not given.")
     return opener(source, options, shapes)
 
 
@@ -70,7 +72,7 @@ def _open_model(path: Any, options: ImportOptions, shapes: Shapes) -> Source:
     model = read_model(path)
     if options.weights is None:
         return Source(model)
-    return Source(model, put_weights(model, read_checkpoint(options.weights)))
+    return Source(model, put_weights(model, read_checkpoint(options.weights), options.partial))
 
 
 def _open_checkpoint(path: Any, options: ImportOptions, shapes: Shapes) -> Source:

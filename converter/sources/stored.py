@@ -30,11 +30,12 @@ class Stored:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`epsilons` are those that the file states, by layer."""
+    """`epsilons` and channel `axes` are those that the file states, by layer."""
 
     path: Path
     tensors: Mapping[str, Stored]
     epsilons: Mapping[str, float] = field(default_factory=dict)
+    axes: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
     def array(self, name: str) -> Array:

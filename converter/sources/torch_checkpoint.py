@@ -4,6 +4,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -24,12 +25,24 @@ _WANTED = ("a PyTorch checkpoint", "zip", "pickle")
 _MAIN_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
 _TRAINING_STATE = re.compile(r"optim|opt$|scheduler|scaler|callbacks|loops|rng|random")
 
-# Settings and scores saved beside weights. Each loads as a `_Skipped`, and so runs nothing.
+_SYSTEMS = ("Posix", "Windows", "PurePosix", "PureWindows")
+
+# Settings and scores saved beside weights. None of these is imported or called: each loads as
+# a stand-in.
 _BYSTANDERS = (
-    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
+    *("argparse.Namespace", "types.SimpleNamespace", "torch.torch_version.TorchVersion"),
+    *(f"datetime.{name}" for name in ("date", "datetime", "time", "timedelta", "timezone")),
+    *(f"builtins.{name}" for name in ("bool", "bytes", "float", "frozenset", "int", "str")),
+    *(f"builtins.{name}" for name in ("dict", "list", "range", "slice", "tuple")),
+    *("decimal.Decimal", "fractions.Fraction", "uuid.UUID"),
     *("numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")),
-    *(f"{m}.{os}Path" for m in ("pathlib", "pathlib._local") for os in ("Posix", "Windows")),
+    *(f"{m}.{os}Path" for m in ("pathlib", "pathlib._local") for os in _SYSTEMS),
+)
+_DICTIONARIES = (
+    *("collections.defaultdict", "easydict.EasyDict"),
+    *(f"{m}.utilities.parsing.AttributeDict" for m in ("pytorch_lightning", "lightning.pytorch")),
+    *(f"{m}.utilities.data.AttributeDict" for m in ("lightning_fabric", "lightning.fabric")),
 )
 
 
@@ -39,6 +52,24 @@ class _Skipped:
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+class _Dictionary:
+    """PyTorch's safe loader fills only dictionaries and lists of the plain types."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _deque(*arguments: object) -> list[object]:
+    return []
+
+
+_STAND_INS = [
+    *((_Skipped, name) for name in _BYSTANDERS),
+    *((_Dictionary, name) for name in _DICTIONARIES),
+    (_deque, "collections.deque"),
+]
 
 
 def read_torch_checkpoint(path: Path) -> Checkpoint:
@@ -82,7 +113,7 @@ def _load(path: Path) -> Any:
         if kind == "zip":
             _check_archive(path)
         torch = require("torch", "torch", f"Reading '{path}'")
-        allowed = torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS])
+        allowed = torch.serialization.safe_globals(_STAND_INS)
         try:
             with allowed, warnings.catch_warnings(action="ignore"):
                 return torch.load(path, "cpu", weights_only=True, mmap=kind == "zip")

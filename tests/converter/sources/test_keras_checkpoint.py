@@ -6,6 +6,7 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
+from small_models import oracle
 
 from normfold.converter.sources.checkpoints import (
     inspect_checkpoint,
@@ -137,3 +138,29 @@ def test_a_trained_keras_2_model(shared_models):
 
     assert [n.name for n in norms] == [f"batch_normalization_{i}" for i in range(1, 15)]
     assert all(n.epsilon == 1e-3 and n.epsilon_stored and not n.faults for n in norms)
+
+
+@pytest.mark.parametrize(
+    ("stored", "shape", "axis"),
+    [
+        (-1, (1, 3, 3, 3), 3),
+        ([3], (1, 3, 3, 3), 3),
+        (1, (1, 3, 3, 3), 1),
+        (2, (1, 3, 3, 3), 2),
+        (None, (1, 3, 3, 3), 3),
+        (-1, (1, 3, 4, 4), 1),
+    ],
+)
+def test_the_stored_axis_is_used_where_it_fits(cli, tmp_path, stored, shape, axis):
+    with h5py.File(path := tmp_path / "m.h5", "w") as file:
+        for role, array in {"moving_mean": MEAN, "moving_variance": VARIANCE}.items():
+            file[f"model_weights/bn/bn/{role}:0"] = array
+        if stored is not None:
+            model = layer("Sequential", "model", layers=[norm("bn", 1e-3, axis=stored)])
+            file.attrs["model_config"] = json.dumps(model)
+    out, sizes = tmp_path / "o.onnx", ",".join(map(str, shape))
+    assert cli("convert", path, "--layer", "bn", "--shape", sizes, "-o", out).exit_code == 0
+
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    expected = (np.moveaxis(x, axis, -1) - MEAN) / np.sqrt(VARIANCE + 1e-3)
+    np.testing.assert_allclose(oracle(out, {"x": x})["y"], np.moveaxis(expected, -1, axis), 1e-5)

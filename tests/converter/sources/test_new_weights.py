@@ -32,13 +32,14 @@ def without(arrays, *names):
 def update(cli, tmp_path):
     """Convert a graph with new weights; return the outcome and, if it was written, its output."""
 
-    def run(new, body=PLAIN, old=OLD):
+    def run(new, body=PLAIN, old=OLD, flags=()):
         header = '<ir_version: 10, opset_import: ["": 20]> g (float[3,5] x) => (float[3,5] y)'
         model = onnx.parser.parse_model(f"{header} {{ {body} }}")
         model.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in old.items())
         onnx.save(model, source := tmp_path / "m.onnx")
         np.savez(weights := tmp_path / "w.npz", **new)
-        result = cli("convert", source, "--weights", weights, "-o", out := tmp_path / "o.onnx")
+        out = tmp_path / "o.onnx"
+        result = cli("convert", source, "--weights", weights, *flags, "-o", out)
         y = onnxruntime.InferenceSession(out).run(None, {"x": X})[0] if out.exists() else None
         return result, y
 
@@ -54,8 +55,19 @@ def test_the_result_computes_with_the_new_weights(update, prefix):
     assert "Took 6 of 6" in result.stdout and "Not in" not in result.stdout
 
 
-def test_what_did_not_match_is_listed(update):
-    result, y = update(without(NEW, "fc.bias") | {"aux.bias": NEW["fc.bias"]})
+def test_constants_of_the_models_code_need_no_new_value(update):
+    body = 'z = Sub(x, "onnx::Sub_3")  ' + PLAIN.replace("(x,", "(z,")
+    _, y = update(NEW, body, OLD | {"onnx::Sub_3": np.full(5, 1e-7, np.float32)})
+    np.testing.assert_allclose(y, network(NEW), atol=1e-4)
+
+
+def test_old_weights_stay_only_when_asked(update):
+    new = without(NEW, "fc.bias") | {"aux.bias": NEW["fc.bias"]}
+    result, y = update(new)
+    assert result.exit_code == 2 and y is None
+    assert all(word in result.stderr for word in ("'fc.bias'", "'aux.bias'", "--partial"))
+
+    result, y = update(new, flags=["--partial"])
 
     np.testing.assert_allclose(y, network(NEW | {"fc.bias": OLD["fc.bias"]}), atol=1e-4)
     assert "left as they were: fc.bias." in result.stdout
@@ -84,6 +96,14 @@ def test_a_linear_that_was_transposed_and_renamed_is_found_by_its_bias(update):
 @pytest.mark.parametrize(
     ("new", "body", "old", "cause"),
     [
+        (without(NEW, *NORM), PLAIN, OLD, "nothing for 4 of the model's weights"),
+        (without(NEW, "fc.weight"), MATMUL, TRANSPOSED, "--partial"),
+        (
+            without(NEW, "fc.bias", "fc.weight") | {"w": OLD["fc.weight"]},
+            MATMUL.replace("onnx::MatMul_7", "w"),
+            without(OLD, "fc.weight") | {"w": OLD["fc.weight"], "fc.bias": np.ones(1, np.float32)},
+            "nothing for 1 of",
+        ),
         ({"other": X}, PLAIN, OLD, "No name in"),
         (NEW | {"fc.weight": X}, PLAIN, OLD, "[5, 5] in the model but [3, 5]"),
         (NEW | {"fc.bias": np.full(5, np.nan)}, PLAIN, OLD, "not finite"),

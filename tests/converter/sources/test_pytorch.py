@@ -1,4 +1,6 @@
 import argparse
+import collections
+import datetime
 import pathlib
 import warnings
 
@@ -241,3 +243,22 @@ def test_a_3d_convolution_with_no_bias(tmp_path):
 
     (y,) = run(tmp_path / "m.onnx", input=x).values()
     np.testing.assert_allclose(y, module(x).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_versions_and_containers_beside_the_weights_are_passed_over(tmp_path, zipped):
+    state = torch.nn.BatchNorm1d(3).state_dict()
+    state["running_mean"] += 2
+    content = {
+        "version": torch.__version__,
+        "model": collections.defaultdict(dict, state),
+        "history": collections.defaultdict(list, loss=[0.5]),
+        "counts": [collections.defaultdict(int, a=1), collections.Counter("ab")],
+        "recent": collections.deque([1.0, 2.0], maxlen=5),
+        "others": [range(3), frozenset("a"), datetime.datetime.now(datetime.UTC)],
+    }
+    torch.save(content, path := tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+
+    checkpoint = read_checkpoint(path)
+    assert list(checkpoint.tensors) == list(state)
+    np.testing.assert_array_equal(checkpoint.array("running_mean"), [2, 2, 2])
