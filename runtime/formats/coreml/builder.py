@@ -1,4 +1,4 @@
-"""Builds an ONNX graph node by node, with every value's type and shape inferred as it is made.
+"""The builder with which Core ML ops are read. It infers every value's type and shape.
 
 Readings see constants as arrays and computed tensors as values. An array becomes an initializer
 only when a node uses it, so parameters such as strides never reach the graph.
@@ -9,55 +9,45 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from normfold.runtime.base.limits import check_shape
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph import values
+from normfold.runtime.graph.builder import Builder, Operand, Tensor
 from normfold.runtime.graph.interface import format_shape
-from normfold.runtime.graph.values import OPSET
+from normfold.runtime.graph.values import OPSET, unique_name
 
-Tensor = ir.Value | np.ndarray
-Operand = Tensor | float | list[int] | None
-"""A number takes the type of the tensors beside it; a list becomes an int64 vector."""
-
-Sizes = tuple[int | None, ...]
+Extents = tuple[int | None, ...]
 T = TypeVar("T")
 
 SAVED_AS = "normfold.saved_as"
 """In a node's `meta`: the name and kind of the Core ML op that it is part of."""
 
-_SHAPE_DATA_LIMIT = 64  # Inference reads the contents of shapes and axes, never of weights.
 
-MALFORMED = (
-    ArithmeticError, LookupError, TypeError, ValueError,
-    onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
-)  # fmt: skip
-"""What a reading raises when a file's parameters contradict each other."""
-
-
-class Unsupported(Exception):
+class Unreadable(Exception):
     """Valid Core ML that has no reading. The message completes "op ...", as in "with mode 'x'"."""
 
 
 def choose(table: Mapping[str, T], key: str, parameter: str) -> T:
     if key not in table:
-        raise Unsupported(f"with {parameter} '{key}'")
+        raise Unreadable(f"with {parameter} '{key}'")
     return table[key]
 
 
-def sizes(x: Tensor) -> Sizes:
+def sizes(x: Tensor) -> Extents:
     """The shape, with None for a flexible size."""
-    if x.shape is None:
-        raise Unsupported("on a tensor of unknown rank")
-    return tuple(size if isinstance(size, int) else None for size in x.shape)
+    shape = x.shape if isinstance(x, np.ndarray) else values.sizes(x)
+    if shape is None:
+        raise Unreadable("on a tensor of unknown rank")
+    return shape
 
 
 def fixed(shape: Iterable[int | None]) -> list[int]:
     """Sizes that a reading cannot do without."""
     result = list(shape)
     if None in result:
-        raise Unsupported("on an axis of flexible size")
+        raise Unreadable("on an axis of flexible size")
     return [size for size in result if size is not None]
 
 
@@ -79,14 +69,13 @@ def positive(axis: int, count: int) -> int:
     return axis % count
 
 
-class Builder:
+class Decoder(Builder):
     def __init__(self) -> None:
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
+        super().__init__(graph, inferring=True)
         self.opset = 0
         """The number in the MIL opset's name, "CoreML7", for the few ops whose meaning changed."""
-        self._scope = ""
         self._kind: str | None = None
-        self._names: set[str] = set()
         self._node_names: set[str] = set()
         self._fresh: set[ir.Value] = set()
         # Arrays are not hashable; holding each keeps its id from being reused.
@@ -94,16 +83,9 @@ class Builder:
 
     # Names
 
-    def reserve(self, names: Iterable[str]) -> None:
-        """Keep helper values from taking names that the file will use."""
-        self._names.update(names)
-
-    def unique(self, name: str) -> str:
-        return _claim(self._names, name)
-
     def begin(self, scope: str, kind: str | None = None) -> None:
         """Start on the op or layer of this name and kind, or on an input or output."""
-        self._scope, self._kind = scope, kind
+        self.scope, self._kind = scope, kind
         self._fresh.clear()
 
     def name(self, x: Tensor, name: str) -> None:
@@ -116,11 +98,15 @@ class Builder:
             node = x.producer()
             assert node is not None
             if x is node.outputs[0]:
-                node.name = _claim(self._node_names, self._scope)
+                node.name = self._node_name(self.scope)
+
+    def _node_name(self, name: str) -> str:
+        self._node_names.add(name := unique_name(name, self._node_names))
+        return name
 
     def add_output(self, x: Tensor, name: str) -> ir.Value:
         """Make a tensor an output. An inner value that held the name gives it up."""
-        value = self.value(x)
+        value = x if isinstance(x, ir.Value) else self.constant(x, f"{name}/constant")
         if value.name != name or value.is_initializer():
             if value not in self._fresh:
                 value = self.op("Identity", value)
@@ -142,43 +128,25 @@ class Builder:
 
     def ops(self, op_type: str, count: int, *inputs: Operand, **attributes: Any) -> list[ir.Value]:
         """A node with `count` outputs."""
-        tensors = [x for x in inputs if isinstance(x, Tensor) and dtype(x) != np.bool_]
-        values = [self._operand(x, tensors) for x in inputs]
-        while values and values[-1] is None:
-            values.pop()
-        name = _claim(self._node_names, f"{self._scope}/{op_type}")
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        name = self._node_name(f"{self.scope}/{op_type}")
         outputs = [ir.Value(name=self.unique(name)) for _ in range(count)]
-        node = ir.node(op_type, values, attributes, outputs=outputs, name=name)
-        node.meta[SAVED_AS] = (self._scope, self._kind)
-        _infer(node)
-        self.graph.append(node)
+        node = self.node(op_type, inputs, outputs, name, **attributes)
+        node.meta[SAVED_AS] = (self.scope, self._kind)
+        for value in outputs:
+            check_shape(f"'{value.name}'", value.shape.dims if value.shape else ())
         self._fresh.update(outputs)
         return outputs
 
-    def value(self, x: Tensor) -> ir.Value:
-        """A tensor as a value of the graph."""
-        if isinstance(x, ir.Value):
-            return x
-        _, known = self._constants.get(id(x), (x, None))
-        if isinstance(known, ir.Value):
-            return known
-        check_shape("A constant", x.shape)
-        name = known or self.unique(f"{self._scope}/constant")
-        tensor = ir.tensor(np.asarray(x, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, x.shape, const_value=tensor)
-        self.graph.register_initializer(value)
-        self._constants[id(x)] = (x, value)
-        return value
-
-    def _operand(self, x: Operand, tensors: Sequence[Tensor]) -> ir.Value | None:
-        if x is None:
-            return None
-        if isinstance(x, list):
-            return self.value(np.array(x, np.int64))
-        if isinstance(x, Tensor):
-            return self.value(x)
-        with np.errstate(over="ignore"):
-            return self.value(np.array(x, dtype(tensors[0]) if tensors else np.float32))
+    def constant(self, array: Array, name: str) -> ir.Value:
+        """One initializer for each array, under the name that the file gave it, if any."""
+        _, known = self._constants.get(id(array), (array, None))
+        if not isinstance(known, ir.Value):
+            check_shape("A constant", array.shape)
+            known = values.add_constant(self.graph, known or self.unique(name), array)
+            self._constants[id(array)] = (array, known)
+        return known
 
     # Steps that many readings share. Each leaves no node where it has nothing to do.
 
@@ -249,30 +217,3 @@ class Builder:
         if all(isinstance(x, np.ndarray) for x in vectors):
             return np.concatenate([np.asarray(x) for x in vectors])
         return self.op("Concat", *(x for x in vectors if sizes(x) != (0,)), axis=0)
-
-
-def _claim(taken: set[str], name: str) -> str:
-    result, suffix = name, len(taken)
-    while result in taken or not result:
-        result, suffix = f"{name}_{suffix}", suffix + 1
-    taken.add(result)
-    return result
-
-
-def _infer(node: ir.Node) -> None:
-    types, data = {}, {}
-    for value in node.inputs:
-        if value is not None:
-            assert value.name is not None
-            types[value.name] = ir.serde.serialize_value(value).type
-            if value.const_value is not None and value.const_value.size <= _SHAPE_DATA_LIMIT:
-                data[value.name] = ir.serde.serialize_tensor(value.const_value)
-    schema = onnx.defs.get_schema(node.op_type, OPSET)
-    proto = ir.serde.serialize_node(node)
-    inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
-    for value in node.outputs:
-        assert value.name is not None
-        value.type = ir.serde.deserialize_type_proto_for_type(inferred[value.name])
-        value.shape = ir.serde.deserialize_type_proto_for_shape(inferred[value.name])
-        if value.shape is not None:
-            check_shape(f"'{value.name}'", sizes(value))

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.record import Record
-from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose
+from normfold.runtime.formats.coreml.builder import Unreadable, choose
+from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ImageSpec, format_shape
 from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, mark_limits
 
@@ -37,7 +38,7 @@ def enum_name(message: Any, name: str) -> str:
     number = getattr(message, name)
     value = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number.get(number)
     if value is None:
-        raise Unsupported(f"with {name} number {number}")
+        raise Unreadable(f"with {name} number {number}")
     return str(value.name)
 
 
@@ -67,7 +68,7 @@ def feature_dtype(feature: Any) -> np.dtype[Any]:
     if kind == "imageType":
         return np.dtype(np.float32 if holds_bytes(feature) else np.float16)
     if kind != "multiArrayType":
-        raise Unsupported(f"of type {str(kind).removesuffix('Type')}")
+        raise Unreadable(f"of type {str(kind).removesuffix('Type')}")
     return np.dtype(
         choose(_ARRAY_TYPES, enum_name(feature.type.multiArrayType, "dataType"), "type")
     )
@@ -88,7 +89,7 @@ def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
         )
     options = limits.choices or [list(ends) for ends in zip(*limits.ranges, strict=True)]
     if any(len(option) != len(limits.default) for option in options):
-        raise Unsupported("with shapes of several ranks")
+        raise Unreadable("with shapes of several ranks")
     check_shape("Its shape", limits.default, MAX_INPUT_ELEMENTS)
     shape: list[int | str] = [
         size if all(option[axis] == size for option in options) else f"{name}_size{axis}"

@@ -9,7 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import features, package
-from normfold.runtime.formats.coreml.builder import Builder, Tensor, dtype, rank
+from normfold.runtime.formats.coreml.builder import Decoder, dtype, rank
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.program import read_program
 from normfold.runtime.formats.coreml.network.walk import (
@@ -19,6 +19,7 @@ from normfold.runtime.formats.coreml.network.walk import (
     read_network,
 )
 from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
 from normfold.runtime.graph.values import IR_VERSION
 
@@ -54,7 +55,7 @@ def has_implied_batch(spec: Any) -> bool:
 
 
 def _read(path: Path, spec: Any) -> ir.Model:
-    b, refusals = Builder(), Refusals()
+    b, refusals = Decoder(), Refusals()
     origin, described = features.origin(spec), features.description(spec)
     for number, stage in enumerate(stages(spec), start=1):
         if (kind := stage.WhichOneof("Type")) not in ("mlProgram", *NETWORKS):
@@ -91,7 +92,7 @@ def _read(path: Path, spec: Any) -> ir.Model:
 
 
 def _read_stage(
-    b: Builder,
+    b: Decoder,
     spec: Any,
     path: Path,
     tensors: Mapping[str, Tensor],
@@ -108,7 +109,7 @@ def _read_stage(
     return read_network(b, spec, inputs, refusals, batched)
 
 
-def _add_input(b: Builder, feature: Any, origin: Origin, batched: bool) -> Tensor:
+def _add_input(b: Decoder, feature: Any, origin: Origin, batched: bool) -> Tensor:
     """The graph takes what the source model took; the result is what Core ML is given."""
     name = origin.name(feature.name)
     if b.unique(name) != name:
@@ -145,7 +146,7 @@ def _tensor_outputs(described: Any, results: Results) -> list[Any]:
     return dictionaries + arrays
 
 
-def _add_output(b: Builder, feature: Any, tensors: Mapping[str, Tensor], origin: Origin) -> None:
+def _add_output(b: Decoder, feature: Any, tensors: Mapping[str, Tensor], origin: Origin) -> None:
     if feature.name not in tensors:
         raise ValueError("nothing in the model makes it")
     x, name = tensors[feature.name], origin.name(feature.name)

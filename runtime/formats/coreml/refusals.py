@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.formats.coreml.builder import MALFORMED, Unsupported
+from normfold.runtime.formats.coreml.builder import Unreadable
 
 _NAMES_SHOWN = 3
+
+_MALFORMED = (ArithmeticError, LookupError, NormfoldError, TypeError, ValueError)
+"""What a reading raises when a file's parameters contradict each other."""
 
 
 class Refusals:
@@ -21,9 +24,9 @@ class Refusals:
         """Note an unsupported op and carry on; stop at one that contradicts itself."""
         try:
             yield
-        except Unsupported as error:
+        except Unreadable as error:
             self.add(f"{kind} {error}".rstrip(), name)
-        except (*MALFORMED, NormfoldError) as error:
+        except _MALFORMED as error:
             self.check()  # An op that was skipped may be the cause.
             reason = " ".join(str(error).split()).rstrip(".")
             raise NormfoldError(f"Its {kind} '{name}' is invalid: {reason}.") from error

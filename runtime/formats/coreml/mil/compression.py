@@ -8,16 +8,16 @@ import numpy as np
 from normfold.runtime.base.limits import check_shape
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.blob import unpack_bits
-from normfold.runtime.formats.coreml.builder import Builder, choose, positive
+from normfold.runtime.formats.coreml.builder import Decoder, choose, positive
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
 
 
-def cast(b: Builder, source_val: Array, output_dtype: str) -> Array:
+def cast(b: Decoder, source_val: Array, output_dtype: str) -> Array:
     return source_val.astype(choose(DTYPES, output_dtype, "output_dtype"))
 
 
 def affine_dequantize(
-    b: Builder, quantized_data: Array, zero_point: Array, scale: Array, axis: int
+    b: Decoder, quantized_data: Array, zero_point: Array, scale: Array, axis: int
 ) -> Array:
     along = [1] * quantized_data.ndim
     along[axis] = -1
@@ -26,7 +26,7 @@ def affine_dequantize(
 
 
 def blockwise_shift_scale(
-    b: Builder, data: Array, scale: Array, offset: Array | None = None
+    b: Decoder, data: Array, scale: Array, offset: Array | None = None
 ) -> Array:
     """scale * (data - offset), with one scale and offset for each block of the data."""
     blocks = _in_blocks(data, scale.shape).astype(np.float32)
@@ -37,7 +37,7 @@ def blockwise_shift_scale(
 
 
 def lut_to_dense(
-    b: Builder,
+    b: Decoder,
     indices: Array,
     lut: Array,
     shape: list[int] | None = None,
@@ -55,7 +55,7 @@ def lut_to_dense(
 
 
 def sparse_to_dense(
-    b: Builder, nonzero_data: Array, mask: Array, shape: list[int] | None = None
+    b: Decoder, nonzero_data: Array, mask: Array, shape: list[int] | None = None
 ) -> Array:
     """Before iOS 18 the mask is packed, and `shape` says how to lay it out."""
     if shape is not None:
@@ -68,7 +68,7 @@ def sparse_to_dense(
 
 
 def lut_to_sparse(
-    b: Builder,
+    b: Decoder,
     indices_mask: Array,
     indices_nonzero_data: Array,
     lut: Array,
@@ -81,7 +81,7 @@ def lut_to_sparse(
 
 
 def sparse_blockwise_shift_scale(
-    b: Builder, data_mask: Array, nonzero_data: Array, scale: Array, offset: Array | None = None
+    b: Decoder, data_mask: Array, nonzero_data: Array, scale: Array, offset: Array | None = None
 ) -> Sequence[Array]:
     dense = blockwise_shift_scale(b, sparse_to_dense(b, nonzero_data, data_mask), scale, offset)
     return data_mask, dense[data_mask != 0]

@@ -7,14 +7,14 @@ import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
+    Decoder,
     choose,
     positive,
     rank,
     sizes,
 )
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
+from normfold.runtime.graph.builder import Tensor
 
 _IOS_17 = 7
 _FAR = 2**62  # Past the end of any axis.
@@ -25,7 +25,7 @@ _SCATTER_MODES = {
 
 
 def slice_by_index(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     begin: Tensor,
     end: Tensor,
@@ -49,7 +49,7 @@ def slice_by_index(
     return b.squeeze(y, np.flatnonzero(squeezed).tolist())
 
 
-def slice_by_size(b: Builder, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+def slice_by_size(b: Decoder, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     begin, size = b.cast(begin, np.int64), b.cast(size, np.int64)
     ends: Tensor
     if isinstance(begin, np.ndarray) and isinstance(size, np.ndarray):
@@ -61,7 +61,7 @@ def slice_by_size(b: Builder, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 
 
 def slice_update(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     update: Tensor,
     begin: Tensor,
@@ -79,13 +79,13 @@ def slice_update(
     return b.reshape(b.op("ScatterElements", *flat), b.shape(x))
 
 
-def _where(b: Builder, mask: Array, chosen: Array, other: Tensor) -> Tensor:
+def _where(b: Decoder, mask: Array, chosen: Array, other: Tensor) -> Tensor:
     if isinstance(other, np.ndarray):
         return np.where(mask, chosen, other)
     return b.op("Where", mask, chosen.astype(np.int64), other) if mask.any() else other
 
 
-def _slice(b: Builder, x: Tensor, starts: Tensor, ends: Tensor, steps: Array) -> Tensor:
+def _slice(b: Decoder, x: Tensor, starts: Tensor, ends: Tensor, steps: Array) -> Tensor:
     if {sizes(starts), sizes(ends), steps.shape} != {(rank(x),)}:
         raise ValueError(f"its bounds are not one for each of {rank(x)} axes")
     if not (isinstance(starts, np.ndarray) and isinstance(ends, np.ndarray)):
@@ -99,14 +99,14 @@ def _slice(b: Builder, x: Tensor, starts: Tensor, ends: Tensor, steps: Array) ->
     return b.op("Slice", x, *(v.tolist() for v in (starts[axes], ends[axes], axes, steps[axes])))
 
 
-def _indices(b: Builder, indices: Tensor) -> Tensor:
+def _indices(b: Decoder, indices: Tensor) -> Tensor:
     if b.opset >= _IOS_17 and isinstance(indices, np.ndarray) and (indices < 0).any():
         raise ValueError("from iOS 17 on, a negative index is out of bounds")
     return b.cast(indices, np.int64)
 
 
 def gather(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     indices: Tensor,
     axis: int = 0,
@@ -130,19 +130,19 @@ def _swapped(count: int, start: int, first: int, second: int) -> list[int]:
 
 
 def gather_along_axis(
-    b: Builder, x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
+    b: Decoder, x: Tensor, indices: Tensor, axis: int = 0, validate_indices: bool = False
 ) -> Tensor:
     return b.op("GatherElements", x, _indices(b, indices), axis=positive(axis, rank(x)))
 
 
 def gather_nd(
-    b: Builder, x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False
+    b: Decoder, x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False
 ) -> Tensor:
     return b.op("GatherND", x, _indices(b, indices), batch_dims=batch_dims)
 
 
 def scatter(
-    b: Builder,
+    b: Decoder,
     data: Tensor,
     indices: Tensor,
     updates: Tensor,
@@ -158,7 +158,7 @@ def scatter(
 
 
 def scatter_along_axis(
-    b: Builder,
+    b: Decoder,
     data: Tensor,
     indices: Tensor,
     updates: Tensor,
@@ -172,7 +172,7 @@ def scatter_along_axis(
 
 
 def scatter_nd(
-    b: Builder,
+    b: Decoder,
     data: Tensor,
     indices: Tensor,
     updates: Tensor,
@@ -184,13 +184,13 @@ def scatter_nd(
     return b.op("ScatterND", *operands, reduction=reduction)
 
 
-def _inverted(b: Builder, updates: Tensor, mode: str) -> Tensor:
+def _inverted(b: Decoder, updates: Tensor, mode: str) -> Tensor:
     """ONNX scatters can add and multiply, but not subtract or divide."""
     inverse = {"sub": "Neg", "div": "Reciprocal"}.get(mode)
     return updates if inverse is None else b.op(inverse, updates)
 
 
-def sliding_windows(b: Builder, x: Tensor, axis: int, size: int, stride: int = 1) -> Tensor:
+def sliding_windows(b: Decoder, x: Tensor, axis: int, size: int, stride: int = 1) -> Tensor:
     axis = positive(axis, rank(x))
     if min(size, stride) < 1:
         raise ValueError("its size and stride must be positive")
@@ -203,7 +203,7 @@ def sliding_windows(b: Builder, x: Tensor, axis: int, size: int, stride: int = 1
 
 
 def topk(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     k: Tensor | None = None,
     axis: int = -1,
@@ -220,17 +220,17 @@ def topk(
     return [values, b.cast(indices, kind)] if return_indices else [values]
 
 
-def argsort(b: Builder, x: Tensor, axis: int = -1, ascending: bool = False) -> Tensor:
+def argsort(b: Decoder, x: Tensor, axis: int = -1, ascending: bool = False) -> Tensor:
     axis = positive(axis, rank(x))
     return topk(b, x, b.shape(x, axis, axis + 1), axis, ascending)[1]
 
 
-def non_zero(b: Builder, x: Tensor) -> Tensor:
+def non_zero(b: Decoder, x: Tensor) -> Tensor:
     return b.cast(b.transpose(b.op("NonZero", x), [1, 0]), np.int32)
 
 
 def one_hot(
-    b: Builder,
+    b: Decoder,
     indices: Tensor,
     one_hot_vector_size: Tensor,
     axis: int = -1,

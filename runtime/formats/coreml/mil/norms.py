@@ -6,9 +6,8 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
+    Decoder,
+    Unreadable,
     choose,
     dtype,
     fixed,
@@ -17,10 +16,11 @@ from normfold.runtime.formats.coreml.builder import (
     sizes,
 )
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
+from normfold.runtime.graph.builder import Tensor
 
 
 def batch_norm(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     mean: Array,
     variance: Array,
@@ -34,7 +34,7 @@ def batch_norm(
 
 
 def instance_norm(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     gamma: Array | None = None,
     beta: Array | None = None,
@@ -46,7 +46,7 @@ def instance_norm(
 
 
 def layer_norm(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     axes: list[int] | None = None,
     gamma: Array | None = None,
@@ -70,7 +70,7 @@ def layer_norm(
 
 
 def _filled(
-    b: Builder, x: Tensor, shape: tuple[int, ...], *pairs: tuple[Array | None, float]
+    b: Decoder, x: Tensor, shape: tuple[int, ...], *pairs: tuple[Array | None, float]
 ) -> list[Tensor]:
     """Parameters in x's type, each replaced by its default where it is absent."""
     for array, _ in pairs:
@@ -82,28 +82,28 @@ def _filled(
     ]
 
 
-def l2_norm(b: Builder, x: Tensor, epsilon: float = 1e-6) -> Tensor:
+def l2_norm(b: Decoder, x: Tensor, epsilon: float = 1e-6) -> Tensor:
     energy = b.op("ReduceSumSquare", x, [positive(axis, rank(x)) for axis in (-3, -2, -1)])
     return b.op("Div", x, b.op("Sqrt", b.op("Add", energy, epsilon)))
 
 
 def local_response_norm(
-    b: Builder, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+    b: Decoder, x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
     if size % 2 == 0:
-        raise Unsupported("with an even size, for which Core ML does not define the window")
+        raise Unreadable("with an even size, for which Core ML does not define the window")
     added = list(range(rank(x), 4))
     y = b.op("LRN", b.unsqueeze(x, added), size=size, alpha=alpha, beta=beta, bias=k)
     return b.squeeze(y, added)
 
 
-def softmax(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
+def softmax(b: Decoder, x: Tensor, axis: int = -1) -> Tensor:
     return b.op("Softmax", x, axis=positive(axis, rank(x)))
 
 
 def reduction(op_type: str) -> Callable[..., Tensor]:
     def reading(
-        b: Builder, x: Tensor, axes: list[int] | None = None, keep_dims: bool = False
+        b: Decoder, x: Tensor, axes: list[int] | None = None, keep_dims: bool = False
     ) -> Tensor:
         axes = sorted({positive(axis, rank(x)) for axis in axes or range(rank(x))})
         if op_type == "ReduceMean" and keep_dims and axes == [2, 3] and rank(x) == 4:
@@ -115,7 +115,7 @@ def reduction(op_type: str) -> Callable[..., Tensor]:
 
 def extreme_index(op_type: str) -> Callable[..., Tensor]:
     def reading(
-        b: Builder, x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32"
+        b: Decoder, x: Tensor, axis: int = -1, keep_dims: bool = False, output_dtype: str = "int32"
     ) -> Tensor:
         y = b.op(op_type, x, axis=positive(axis, rank(x)), keepdims=int(keep_dims))
         return b.cast(y, choose(DTYPES, output_dtype, "output_dtype"))
@@ -124,7 +124,7 @@ def extreme_index(op_type: str) -> Callable[..., Tensor]:
 
 
 def cumsum(
-    b: Builder, x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False
+    b: Decoder, x: Tensor, axis: int = 0, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     along = np.array(positive(axis, rank(x)), np.int64)
     return b.op("CumSum", x, along, exclusive=int(exclusive), reverse=int(reverse))

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from normfold.runtime.formats.coreml.builder import Builder, Tensor, dtype, fixed, rank, sizes
+from normfold.runtime.formats.coreml.builder import Decoder, dtype, fixed, rank, sizes
+from normfold.runtime.graph.builder import Tensor
 
 
-def linear(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(b: Decoder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = fixed(sizes(weight))
     if sizes(x)[-1] not in (None, inputs):
         raise ValueError(f"its weights take {inputs} values but its input has {sizes(x)[-1]}")
@@ -20,23 +21,23 @@ def linear(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def matmul(
-    b: Builder, x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False
+    b: Decoder, x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False
 ) -> Tensor:
     kind = dtype(y) if isinstance(x, np.ndarray) else dtype(x)  # A constant may be of another.
     x, y = _flipped(b, x) if transpose_x else x, _flipped(b, y) if transpose_y else y
     return b.op("MatMul", b.cast(x, kind), b.cast(y, kind))
 
 
-def _flipped(b: Builder, x: Tensor) -> Tensor:
+def _flipped(b: Decoder, x: Tensor) -> Tensor:
     return x if rank(x) < 2 else b.transpose(x, [*range(rank(x) - 2), -1, -2])
 
 
-def einsum(b: Builder, values: list[Tensor], equation: str) -> Tensor:
+def einsum(b: Decoder, values: list[Tensor], equation: str) -> Tensor:
     return b.op("Einsum", *values, equation=equation)
 
 
 def scaled_dot_product_attention(
-    b: Builder, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
+    b: Decoder, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
 ) -> Tensor:
     (width,) = fixed(sizes(query)[-1:])
     scores = b.op("MatMul", b.op("Mul", query, width**-0.5), _flipped(b, key))

@@ -17,9 +17,8 @@ from normfold.runtime.base.limits import MAX_NODES, check_limit
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
+    Decoder,
+    Unreadable,
     dtype,
     fixed,
     sizes,
@@ -28,6 +27,7 @@ from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
 from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ImageSpec, format_shape
 
 _OPSETS = {f"CoreML{number}": number for number in range(5, 10)}  # iOS 15 to iOS 26.
@@ -57,7 +57,7 @@ def main_function(spec: Any) -> tuple[Any, Any]:
 
 
 def read_program(
-    b: Builder,
+    b: Decoder,
     spec: Any,
     path: Path,
     inputs: Mapping[str, Tensor],
@@ -103,7 +103,7 @@ def read_program(
 class _Walk:
     """The tensors of a program so far, by saved name."""
 
-    def __init__(self, b: Builder, constants: Constants) -> None:
+    def __init__(self, b: Decoder, constants: Constants) -> None:
         self._b = b
         self._constants = constants
         self.tensors: dict[str, Tensor] = {}
@@ -113,11 +113,11 @@ class _Walk:
         if op.type == "const":
             return [self._constants.load(op.attributes["val"])]
         if op.type not in READINGS:
-            raise Unsupported("")
+            raise Unreadable("")
         reading, arguments = READINGS[op.type], {}
         for name, tensors in self.arguments(op).items():
             if name not in (parameters := _parameters(reading)):
-                raise Unsupported(f"with the parameter '{name}'")
+                raise Unreadable(f"with the parameter '{name}'")
             arguments[name] = _converted(name, tensors, parameters[name])
         result = reading(self._b, **arguments)
         return [result] if isinstance(result, Tensor) else result
@@ -158,7 +158,7 @@ class _Walk:
             if output.name not in self.tensors and output.name not in self._lost:
                 try:
                     kind, shape = tensor_type(output.type)
-                except (Unsupported, NormfoldError):
+                except (Unreadable, NormfoldError):
                     kind, shape = np.dtype(np.float32), ()
                 stand_in = ir.val(output.name, ir.DataType.from_numpy(kind), list(shape))
                 self.tensors[output.name] = stand_in
@@ -183,7 +183,7 @@ def _converted(name: str, tensors: list[Tensor], kind: Any) -> Any:
         return _only(tensors)
     arrays = [tensor for tensor in tensors if isinstance(tensor, np.ndarray)]
     if len(arrays) < len(tensors):
-        raise Unsupported(f"with a computed '{name}'")
+        raise Unreadable(f"with a computed '{name}'")
     return _CONVERSIONS[kind](arrays)
 
 
@@ -193,7 +193,7 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def _conformed(b: Builder, x: Tensor, declared: Any) -> Tensor:
+def _conformed(b: Decoder, x: Tensor, declared: Any) -> Tensor:
     """Check a tensor against its declared type, and learn from it the sizes that were unknown."""
     kind, shape = tensor_type(declared)
     if isinstance(x, ir.Value) and x.shape is None:

@@ -7,13 +7,13 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
+    Decoder,
+    Unreadable,
     choose,
     dtype,
     sizes,
 )
+from normfold.runtime.graph.builder import Tensor
 
 # The ops give no parameters for hard_sigmoid and scaled_tanh, so those are not read.
 _ACTIVATIONS = {"sigmoid": "Sigmoid", "tanh": "Tanh", "relu": "Relu"}
@@ -21,7 +21,7 @@ _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 
 
 def lstm(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     initial_h: Tensor,
     initial_c: Tensor,
@@ -41,7 +41,7 @@ def lstm(
     clip: float | None = None,
 ) -> Sequence[Tensor]:
     if clip is not None:
-        raise Unsupported("with clip, which ONNX applies to the gates and not to the cell")
+        raise Unreadable("with clip, which ONNX applies to the gates and not to the cell")
     cells = [(weight_ih, weight_hh, bias, peephole)]
     if direction == "bidirectional":
         if weight_ih_back is None or weight_hh_back is None:
@@ -53,7 +53,7 @@ def lstm(
 
 
 def gru(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     initial_h: Tensor,
     weight_ih: Array,
@@ -66,14 +66,14 @@ def gru(
     reset_after: bool = False,
 ) -> Sequence[Tensor]:
     if reset_after:
-        raise Unsupported("with reset_after")
+        raise Unreadable("with reset_after")
     cells = [(weight_ih, weight_hh, bias, None)]
     functions = _functions(recurrent_activation, activation)
     return recur(b, "GRU", x, [initial_h], cells, direction, output_sequence, activations=functions)
 
 
 def rnn(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     initial_h: Tensor,
     weight_ih: Array,
@@ -101,7 +101,7 @@ _GATES = {"LSTM": [0, 2, 1, 3], "GRU": [2, 0, 1], "RNN": [0]}
 
 
 def recur(
-    b: Builder,
+    b: Decoder,
     op_type: str,
     x: Tensor,
     states: Sequence[Tensor],

@@ -1,4 +1,9 @@
-"""Readings of the MIL ops that sample an image on another grid."""
+"""Readings of the MIL ops that sample an image on another grid.
+
+This arithmetic must share no formula with the writer (`converter/targets/coreml`) or with
+`graph/windows.py`, which that uses. A saved file is checked by reading it back, and a mistake made
+on both sides would cancel.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
+    Decoder,
+    Unreadable,
     choose,
     dtype,
     fixed,
     rank,
     sizes,
 )
+from normfold.runtime.graph.builder import Tensor
 
 _GRIDS = {
     "DEFAULT": "asymmetric",
@@ -33,14 +38,14 @@ _NEAREST_CENTRE: dict[str, Any] = {
 
 
 def upsample_nearest_neighbor(
-    b: Builder, x: Tensor, scale_factor_height: float = 1, scale_factor_width: float = 1
+    b: Decoder, x: Tensor, scale_factor_height: float = 1, scale_factor_width: float = 1
 ) -> Tensor:
     factors = [scale_factor_height, scale_factor_width]
     return _by_factors(b, x, factors, mode="nearest", **_NEAREST_FLOOR)
 
 
 def upsample_bilinear(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     scale_factor_height: float = 1,
     scale_factor_width: float = 1,
@@ -48,7 +53,7 @@ def upsample_bilinear(
     half_pixel_centers: bool | None = None,
 ) -> Tensor:
     if align_corners and half_pixel_centers:
-        raise Unsupported("with both align_corners and half_pixel_centers")
+        raise Unreadable("with both align_corners and half_pixel_centers")
     unaligned = "asymmetric" if half_pixel_centers is False else "half_pixel"
     grid = "align_corners" if align_corners else unaligned
     factors = [scale_factor_height, scale_factor_width]
@@ -56,14 +61,14 @@ def upsample_bilinear(
 
 
 def resize_nearest_neighbor(
-    b: Builder, x: Tensor, target_size_height: int, target_size_width: int
+    b: Decoder, x: Tensor, target_size_height: int, target_size_width: int
 ) -> Tensor:
     target = np.array([target_size_height, target_size_width])
     return _to_size(b, x, target, mode="nearest", **_NEAREST_CENTRE)
 
 
 def resize_bilinear(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     target_size_height: int = 1,
     target_size_width: int = 1,
@@ -73,7 +78,7 @@ def resize_bilinear(
 
 
 def resize(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     shape: Tensor,
     resized_dims: int,
@@ -94,12 +99,12 @@ def resize(
     return _to_size(b, x, target, mode="nearest", **rule)
 
 
-def _linear(b: Builder, x: Tensor, target: Tensor, sampling_mode: str) -> Tensor:
+def _linear(b: Decoder, x: Tensor, target: Tensor, sampling_mode: str) -> Tensor:
     grid = choose(_GRIDS, sampling_mode, "sampling_mode")
     region = None
     if sampling_mode in ("ALIGN_CORNERS", "OFFSET_CORNERS"):
         if not isinstance(target, np.ndarray):
-            raise Unsupported(f"with sampling_mode '{sampling_mode}' and a computed size")
+            raise Unreadable(f"with sampling_mode '{sampling_mode}' and a computed size")
         if sampling_mode == "OFFSET_CORNERS":
             margin = 0.5 / np.maximum(target, 1)
             region = np.concatenate([margin, 1 - margin]).astype(np.float32)
@@ -111,7 +116,7 @@ def _linear(b: Builder, x: Tensor, target: Tensor, sampling_mode: str) -> Tensor
     return _to_size(b, x, target, region, mode="linear", coordinate_transformation_mode=grid)
 
 
-def _by_factors(b: Builder, x: Tensor, factors: Sequence[float], **rule: Any) -> Tensor:
+def _by_factors(b: Decoder, x: Tensor, factors: Sequence[float], **rule: Any) -> Tensor:
     """With a fractional factor, the grid follows the rounded size and not the factor."""
     if min(factors) <= 0:
         raise ValueError("its scale factors must be positive")
@@ -123,7 +128,7 @@ def _by_factors(b: Builder, x: Tensor, factors: Sequence[float], **rule: Any) ->
 
 
 def _to_size(
-    b: Builder, x: Tensor, target: Tensor, region: Tensor | None = None, **rule: Any
+    b: Decoder, x: Tensor, target: Tensor, region: Tensor | None = None, **rule: Any
 ) -> Tensor:
     (count,) = fixed(sizes(target))
     if isinstance(target, np.ndarray) and target.min() < 1:
@@ -133,7 +138,7 @@ def _to_size(
 
 
 def resample(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     coordinates: Tensor,
     sampling_mode: str,
@@ -154,7 +159,7 @@ def resample(
     elif coordinates_mode == "normalized_zero_to_one":
         grid = b.op("Sub", b.op("Mul", grid, 2.0), 1.0)
     elif coordinates_mode != "normalized_minus_one_to_one":
-        raise Unsupported(f"with coordinates_mode '{coordinates_mode}'")
+        raise Unreadable(f"with coordinates_mode '{coordinates_mode}'")
     if padding_mode == "symmetric" and align_corners:
         # ONNX mirrors about the pixels' outer edge only when corners are not aligned.
         align_corners = False
@@ -167,14 +172,14 @@ def resample(
     return b.cast(b.op("Add", y, offset) if offset else y, dtype(x))
 
 
-def _extent(b: Builder, x: Tensor, change: int) -> Tensor:
+def _extent(b: Decoder, x: Tensor, change: int) -> Tensor:
     """(width, height) plus `change`, and at least 1."""
     both = b.cast(b.join(b.shape(x, 3), b.shape(x, 2, 3)), np.float32)
     return b.op("Max", b.op("Add", both, change), 1.0)
 
 
 def affine(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     transform_matrix: Tensor,
     output_height: int,

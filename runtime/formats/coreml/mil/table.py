@@ -7,7 +7,6 @@ constant. A parameter that a reading does not name is refused.
 
 from collections.abc import Callable, Sequence
 
-from normfold.runtime.formats.coreml.builder import Tensor
 from normfold.runtime.formats.coreml.mil import (
     compression,
     elementwise,
@@ -19,6 +18,7 @@ from normfold.runtime.formats.coreml.mil import (
     resizing,
     windows,
 )
+from normfold.runtime.graph.builder import Tensor
 
 Reading = Callable[..., Tensor | Sequence[Tensor]]
 

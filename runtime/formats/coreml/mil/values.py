@@ -9,7 +9,7 @@ import numpy as np
 from normfold.runtime.base.limits import check_shape
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import blob, package
-from normfold.runtime.formats.coreml.builder import Sizes, Unsupported, choose, fixed
+from normfold.runtime.formats.coreml.builder import Extents, Unreadable, choose, fixed
 from normfold.runtime.formats.coreml.features import enum_name
 
 _PLAIN = "BOOL FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
@@ -20,12 +20,12 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-def tensor_type(value_type: Any) -> tuple[np.dtype[Any], Sizes]:
+def tensor_type(value_type: Any) -> tuple[np.dtype[Any], Extents]:
     if (kind := value_type.WhichOneof("type")) != "tensorType":
-        raise Unsupported(f"on a {str(kind).removesuffix('Type')}")
+        raise Unreadable(f"on a {str(kind).removesuffix('Type')}")
     tensor = value_type.tensorType
     if tensor.rank < 0 or any(size.unknown.variadic for size in tensor.dimensions):
-        raise Unsupported("on a tensor of unknown rank")
+        raise Unreadable("on a tensor of unknown rank")
     shape = tuple(
         size.constant.size if size.HasField("constant") else None for size in tensor.dimensions
     )

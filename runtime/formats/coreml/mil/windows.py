@@ -1,24 +1,29 @@
-"""Readings of the MIL ops that slide a window: convolutions and pools."""
+"""Readings of the MIL ops that slide a window: convolutions and pools.
+
+This arithmetic must share no formula with the writer (`converter/targets/coreml`) or with
+`graph/windows.py`, which that uses. A saved file is checked by reading it back, and a mistake made
+on both sides would cancel.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 from normfold.runtime.formats.coreml.builder import (
-    Builder,
-    Tensor,
-    Unsupported,
+    Decoder,
+    Unreadable,
     choose,
     dtype,
     fixed,
     rank,
     sizes,
 )
+from normfold.runtime.graph.builder import Tensor
 
 _AUTO_PAD = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
 
 
 def conv(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -47,7 +52,7 @@ def conv(
 
 
 def conv_transpose(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -73,7 +78,7 @@ def conv_transpose(
         if pad_type in _AUTO_PAD:
             begins[i] = max(crop + (pad_type == "same_lower"), 0) // 2
         elif crop > begins[i] + ends[i]:
-            raise Unsupported("with an output_shape smaller than its padding gives")
+            raise Unreadable("with an output_shape smaller than its padding gives")
         ends[i] = crop - begins[i]  # Negative where the output runs on past the last window.
         if -ends[i] >= max(stride, dilations[i]):
             raise ValueError("its output_shape is more than a stride past its last window")
@@ -92,7 +97,7 @@ def conv_transpose(
 
 
 def max_pool(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     kernel_sizes: list[int],
     pad_type: str,
@@ -104,7 +109,7 @@ def max_pool(
 
 
 def l2_pool(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     kernel_sizes: list[int],
     pad_type: str,
@@ -116,7 +121,7 @@ def l2_pool(
 
 
 def avg_pool(
-    b: Builder,
+    b: Decoder,
     x: Tensor,
     kernel_sizes: list[int],
     pad_type: str,
@@ -163,7 +168,7 @@ def _pooling(
             if last < pads[i] + size or padded == size:
                 pads[count + i] += last + kernel[i] - padded
     if any(p >= k for p, k in zip(padding.get("pads", ()), kernel * 2, strict=False)):
-        raise Unsupported("with a window that holds only padding")
+        raise Unreadable("with a window that holds only padding")
     return window | padding
 
 

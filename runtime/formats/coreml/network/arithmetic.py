@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, positive, rank
+from normfold.runtime.formats.coreml.builder import Unreadable, positive, rank
 from normfold.runtime.formats.coreml.features import enum_name
 from normfold.runtime.formats.coreml.mil import elementwise, norms
 from normfold.runtime.formats.coreml.mil.table import READINGS
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
+from normfold.runtime.graph.builder import Tensor
 
 Layer = Callable[..., Any]
 
@@ -35,7 +36,7 @@ _REDUCE_MODES = {
 def activation(net: Net, p: Any, x: Tensor) -> Tensor:
     b, kind = net.b, p.WhichOneof("NonlinearityType")
     if kind is None:
-        raise Unsupported("of an unknown kind")
+        raise Unreadable("of an unknown kind")
     own = getattr(p, kind)
     if kind in _ACTIVATIONS:
         numbers = {field.name: getattr(own, field.name) for field in own.DESCRIPTOR.fields}

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from normfold.runtime.formats.coreml.builder import Builder, Tensor, positive, rank, sizes
+from normfold.runtime.formats.coreml.builder import Decoder, positive, rank, sizes
+from normfold.runtime.graph.builder import Tensor
 
 
 @dataclass(frozen=True)
 class Net:
-    b: Builder
+    b: Decoder
     legacy: bool
 
     def is_flat(self, x: Tensor) -> bool:

@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import (
-    Tensor,
-    Unsupported,
+    Unreadable,
     fixed,
     positive,
     rank,
@@ -22,6 +21,7 @@ from normfold.runtime.formats.coreml.mil.table import READINGS
 from normfold.runtime.formats.coreml.network.arithmetic import Layer
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.trained import borders
+from normfold.runtime.graph.builder import Tensor
 
 _SAMPLING = {
     "STRICT_ALIGN_ENDPOINTS_MODE": "STRICT_ALIGN_CORNERS",
@@ -55,7 +55,7 @@ def reshape(net: Net, p: Any, x: Tensor) -> Tensor:
     x, wanted = net.lift(x), list(p.targetShape)
     own = sizes(x)[-3:] + (sizes(x)[:1] if rank(x) == 5 and len(wanted) == 4 else ())
     if 0 in wanted:
-        raise Unsupported("with a size of 0")
+        raise Unreadable("with a size of 0")
     if None not in own:
         count = math.prod(fixed(own))
         wanted = [count // -math.prod(wanted) if size == -1 else size for size in wanted]
@@ -230,7 +230,7 @@ def constant_pad(net: Net, p: Any, x: Tensor, amounts: Tensor | None = None) -> 
     amounts = np.array(p.padAmounts, np.int64) if amounts is None else amounts
     if p.padToGivenOutputSizeMode:  # An amount that is not 0 is the size to reach.
         if not isinstance(amounts, np.ndarray):
-            raise Unsupported("with computed output sizes")
+            raise Unreadable("with computed output sizes")
         amounts = np.maximum(amounts - np.repeat(fixed(sizes(x)), 2), 0)
     return layout.pad(net.b, x, amounts, "constant", p.value)
 
@@ -244,7 +244,7 @@ def slice_dynamic(net: Net, p: Any, x: Tensor, begin: Tensor, *given: Tensor) ->
     end, *others = given or [np.array(p.endIds)]
     stored = [p.strides, p.beginMasks, p.endMasks, p.squeezeMasks]
     if not all(isinstance(tensor, np.ndarray) for tensor in others):
-        raise Unsupported("with computed strides or masks")
+        raise Unreadable("with computed strides or masks")
     lists = [[int(n) for n in np.asarray(v)] for v in [*others, *stored[len(others) :]]]
     return indexing.slice_by_index(net.b, x, begin, end, *lists)
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose
+from normfold.runtime.formats.coreml.builder import Unreadable, choose
 from normfold.runtime.formats.coreml.mil import layout
 from normfold.runtime.formats.coreml.mil.recurrent import Cell, recur
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
+from normfold.runtime.graph.builder import Tensor
 
 _FUNCTIONS = {
     "sigmoid": "Sigmoid", "tanh": "Tanh", "ReLU": "Relu", "linear": "Affine",
@@ -65,9 +66,9 @@ def _cell(p: Any, stored: Any, gates: Sequence[str], biased: bool) -> Cell:
 def _lstm_cell(p: Any, stored: Any) -> Cell:
     options, hidden = p.params, p.outputVectorSize
     if options.coupledInputAndForgetGate:
-        raise Unsupported("with coupled input and forget gates")
+        raise Unreadable("with coupled input and forget gates")
     if 0 < options.cellClipThreshold < _CLIP:
-        raise Unsupported(f"with a cell clipped below {_CLIP:.0f}")
+        raise Unreadable(f"with a cell clipped below {_CLIP:.0f}")
     forward, recurrent, bias, peepholes = _cell(p, stored, _LSTM_GATES, options.hasBiasVectors)
     if options.forgetBias:
         bias = np.repeat(np.array([0, 1, 0, 0], np.float32), hidden) + (0 if bias is None else bias)
@@ -119,5 +120,5 @@ def _scaling(kind: str, function: Any) -> tuple[float, float]:
     if stored.alpha or stored.beta:
         return stored.alpha, stored.beta
     if kind not in _UNSET:
-        raise Unsupported(f"with a {kind} that states no alpha or beta")
+        raise Unreadable(f"with a {kind} that states no alpha or beta")
     return _UNSET[kind]

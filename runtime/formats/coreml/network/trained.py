@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import Tensor, Unsupported, choose, fixed, rank, sizes
+from normfold.runtime.formats.coreml.builder import Unreadable, choose, fixed, rank, sizes
 from normfold.runtime.formats.coreml.features import enum_name
 from normfold.runtime.formats.coreml.mil import elementwise, norms, products, windows
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
+from normfold.runtime.graph.builder import Tensor
 
 _AXES_3D = ("Depth", "Height", "Width")
 _SIDES_3D = ("Front", "Back", "Top", "Bottom", "Left", "Right")
@@ -53,7 +54,7 @@ def convolution(net: Net, p: Any, x: Tensor, computed: Tensor | None = None) -> 
     }
     if p.isDeconvolution:
         if computed is not None:
-            raise Unsupported("transposed, with computed weights")
+            raise Unreadable("transposed, with computed weights")
         stored = weights(p.weights, [p.kernelChannels, p.outputChannels // groups, *kernel], 1)
         options["output_shape"] = list(p.outputShape)
         return net.on_images(x, lambda x: windows.conv_transpose(net.b, x, stored, **options))
@@ -111,7 +112,7 @@ def global_pooling_3d(net: Net, p: Any, x: Tensor) -> Tensor:
 def inner_product(net: Net, p: Any, x: Tensor) -> Tensor:
     """From rank 4 on, the last three axes together are the vector."""
     if p.int8DynamicQuantize:
-        raise Unsupported("with int8DynamicQuantize")
+        raise Unreadable("with int8DynamicQuantize")
     b, weight = net.b, weights(p.weights, [p.outputChannels, p.inputChannels])
     bias = _bias(p, p.outputChannels)
 
@@ -127,7 +128,7 @@ def inner_product(net: Net, p: Any, x: Tensor) -> Tensor:
 
 def batched_matmul(net: Net, p: Any, x: Tensor, y: Tensor | None = None) -> Tensor:
     if p.int8DynamicQuantize:
-        raise Unsupported("with int8DynamicQuantize")
+        raise Unreadable("with int8DynamicQuantize")
     b = net.b
     if y is not None:
         x = b.unsqueeze(x, [0]) if rank(x) == 1 else x

@@ -9,12 +9,13 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from normfold.runtime.base.limits import MAX_NODES, check_limit
 from normfold.runtime.formats.coreml import features
-from normfold.runtime.formats.coreml.builder import Builder, Tensor, Unsupported, fixed, rank, sizes
+from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, fixed, rank, sizes
 from normfold.runtime.formats.coreml.features import Results
 from normfold.runtime.formats.coreml.mil import elementwise
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.table import LAYERS, LEGACY_LAYERS
 from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ImageSpec, format_shape
 
 NETWORKS = ("neuralNetwork", "neuralNetworkClassifier", "neuralNetworkRegressor")
@@ -44,7 +45,7 @@ def mixes_samples(spec: Any) -> bool:
 
 
 def read_network(
-    b: Builder, spec: Any, inputs: Mapping[str, Tensor], refusals: Refusals, batched: bool
+    b: Decoder, spec: Any, inputs: Mapping[str, Tensor], refusals: Refusals, batched: bool
 ) -> Results:
     """With `batched`, arrays come and go with a batch axis that the description leaves out."""
     network, net, results = _network(spec), Net(b, implies_batch(spec)), Results()
@@ -64,7 +65,7 @@ def read_network(
         with refusals.reading(kind, layer.name):
             lost.update(layer.output)
             if kind not in LAYERS:
-                raise Unsupported("")
+                raise Unreadable("")
             if all(name in blobs or name not in lost for name in layer.input):
                 _apply(net, layer, kind, blobs)
                 lost.difference_update(layer.output)
@@ -83,7 +84,7 @@ def read_network(
 def _apply(net: Net, layer: Any, kind: str, blobs: dict[str, Tensor]) -> None:
     b, parameters = net.b, getattr(layer, kind)
     if len(UnknownFieldSet(parameters)):
-        raise Unsupported("with a parameter that is newer than this coremltools")
+        raise Unreadable("with a parameter that is newer than this coremltools")
     if missing := [name for name in layer.input if name not in blobs]:
         raise ValueError(f"it reads '{missing[0]}', which nothing before it makes")
     b.begin(layer.name, kind)
@@ -96,7 +97,7 @@ def _apply(net: Net, layer: Any, kind: str, blobs: dict[str, Tensor]) -> None:
         b.name(blobs[name], b.unique(name))
 
 
-def _preprocessed(b: Builder, network: Any, feature: Any, x: Tensor) -> tuple[Tensor, ImageSpec]:
+def _preprocessed(b: Decoder, network: Any, feature: Any, x: Tensor) -> tuple[Tensor, ImageSpec]:
     """A mean image that varies within a channel counts as part of the model itself."""
     layout = features.layout(feature)
     channels = len(_BIASES[layout])
@@ -104,7 +105,7 @@ def _preprocessed(b: Builder, network: Any, feature: Any, x: Tensor) -> tuple[Te
     # The oldest files, which have one input, leave the name out.
     steps = [step for step in network.preprocessing if step.featureName in (feature.name, "")]
     if len(steps) > 1:
-        raise Unsupported("with more than one step of preprocessing")
+        raise Unreadable("with more than one step of preprocessing")
     for step in steps:
         if step.HasField("scaler"):
             scale = step.scaler.channelScale

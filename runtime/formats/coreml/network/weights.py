@@ -8,7 +8,7 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.blob import unpack_bits
-from normfold.runtime.formats.coreml.builder import Unsupported
+from normfold.runtime.formats.coreml.builder import Unreadable
 
 
 def weights(stored: Any, shape: Sequence[int] = (-1,), channel_axis: int = 0) -> Array:
@@ -30,7 +30,7 @@ def _dequantised(stored: Any, shape: Sequence[int], channel_axis: int) -> Array:
     method = stored.quantization
     bits = method.numberOfBits
     if not 1 <= bits <= 8:
-        raise Unsupported(f"with weights of {bits} bits")
+        raise Unreadable(f"with weights of {bits} bits")
     if stored.int8RawValue:
         codes = np.frombuffer(stored.int8RawValue, np.int8).reshape(shape)
     else:
