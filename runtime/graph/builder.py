@@ -77,6 +77,10 @@ class Builder:
         node = ir.node(op_type, values, attributes, outputs=outputs, name=name)
         if self.inferring:
             infer(node, self.graph.opset_imports.get("", OPSET))
+        self._place(node)
+        return node
+
+    def _place(self, node: ir.Node) -> None:
         if self._after is not None:
             self._after.append(node)
             self._after = node
@@ -84,7 +88,6 @@ class Builder:
             self._before.prepend(node)
         else:
             self.graph.append(node)
-        return node
 
     def constant(self, array: np.ndarray, name: str) -> ir.Value:
         return add_constant(self.graph, self.unique(name), array)
@@ -94,10 +97,10 @@ class Builder:
             return x
         if not isinstance(x, np.ndarray):
             with np.errstate(over="ignore"):
-                x = np.array(x, np.int64 if isinstance(x, Sequence) else self.number_type(beside))
+                x = np.array(x, np.int64 if isinstance(x, Sequence) else self._number_type(beside))
         return self.constant(x, name)
 
-    def number_type(self, operands: Sequence[Operand]) -> np.dtype[Any]:
+    def _number_type(self, operands: Sequence[Operand]) -> np.dtype[Any]:
         """The type of the first operand that has one other than bool, or else float32."""
         for x in operands:
             if isinstance(x, Tensor) and x.dtype is not None:

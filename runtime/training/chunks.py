@@ -10,29 +10,21 @@ from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 
-from normfold.runtime.graph.values import add_constant, constant
+from normfold.runtime.graph.ops import ELEMENTWISE, GLOBAL_POOLS, REDUCTIONS, RESHAPES, WINDOWS
+from normfold.runtime.graph.values import add_constant, attribute, constant, operand, operands
+from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.executor import MAX_WORKERS, cores
-from normfold.runtime.training.gradients import reads
-from normfold.runtime.training.rules import elementwise, reductions
-from normfold.runtime.training.tape import attribute, operands, optional, shape
+from normfold.runtime.training.tape import shape
 
 CHUNK_BYTES = 4 << 20
 """A chunk's largest tensor stays below this, and in cache, unless the weights are larger still."""
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
-_BROADCASTING = (
-    *elementwise.SLOPES,
-    *("Add", "Cast", "Div", "Equal", "Greater", "Identity", "Less", "Max", "Mean", "Min"),
-    *("Mul", "Not", "PRelu", "Pow", "Sub", "Sum", "Where"),
-)
-_IMAGE_OPS = (
-    *("AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace"),
-    *("GlobalAveragePool", "GlobalMaxPool", "InstanceNormalization", "MaxPool", "SpaceToDepth"),
-)
+_IMAGE_OPS = WINDOWS | GLOBAL_POOLS | {"BatchNormalization", "InstanceNormalization"}
+_IMAGE_OPS |= {"DepthToSpace", "SpaceToDepth"}
 
 
 def _numbers(node: ir.Node, slot: int) -> list[int]:
-    array = constant(optional(node, slot))
+    array = constant(operand(node, slot))
     return [] if array is None else array.ravel().tolist()
 
 
@@ -45,8 +37,8 @@ def _off_axis(default: int) -> Callable[[ir.Node], bool]:
 
 
 _KEEPS_SAMPLES_APART: dict[str, Callable[[ir.Node], bool]] = {
-    **dict.fromkeys(reductions.SLOPES, lambda n: not _first_axis(n, _numbers(n, 1) or [0])),
-    **dict.fromkeys(_RESHAPES, lambda n: True),
+    **dict.fromkeys(REDUCTIONS, lambda n: not _first_axis(n, _numbers(n, 1) or [0])),
+    **dict.fromkeys(RESHAPES, lambda n: True),
     **dict.fromkeys(_IMAGE_OPS, lambda n: len(n.outputs) == 1),
     **dict.fromkeys(("LayerNormalization", "LogSoftmax", "Softmax"), _off_axis(-1)),
     **dict.fromkeys(("Gather", "Split"), _off_axis(0)),
@@ -55,7 +47,7 @@ _KEEPS_SAMPLES_APART: dict[str, Callable[[ir.Node], bool]] = {
         and all(math.prod(shape(c)[:-1]) == 1 for c in operands(n)[2:])
     ),
     "MatMul": lambda n: len(shape(n.inputs[0])) > 1 and len(shape(n.inputs[1])) <= 2,
-    "Pad": lambda n: optional(n, 3) is None and not any(_numbers(n, 1)[:: len(shape(n.inputs[0]))]),
+    "Pad": lambda n: operand(n, 3) is None and not any(_numbers(n, 1)[:: len(shape(n.inputs[0]))]),
     "Resize": lambda n: (
         not n.attributes.keys() & {"axes", "keep_aspect_ratio_policy"}
         and attribute(n, "coordinate_transformation_mode", "") != "tf_crop_and_resize"
@@ -75,7 +67,7 @@ def _stackable(node: ir.Node, varying: Collection[ir.Value]) -> bool:
     if not (result := shape(node.outputs[0])):
         return False
     first, *others = operands(node)
-    if node.op_type in _BROADCASTING:
+    if node.op_type in ELEMENTWISE:
         return all(
             (len(shape(v)), shape(v)[0]) == (len(result), result[0])
             if v in varying
@@ -126,7 +118,7 @@ def stack_runs(graph: ir.Graph, inputs: Sequence[ir.Value], runs: int) -> int:
 
 
 def _restate_sizes(graph: ir.Graph, node: ir.Node) -> None:
-    if node.op_type in _RESHAPES:
+    if node.op_type in RESHAPES:
         node.op_type, slot = "Reshape", 1
         node.attributes.clear()
         node.resize_inputs(2)

@@ -20,8 +20,8 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import reason, session_options
 from normfold.runtime.graph.values import IR_VERSION
+from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
-from normfold.runtime.training.gradients import reads
 from normfold.runtime.training.tape import shape
 
 Call = Callable[..., None]

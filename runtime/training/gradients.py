@@ -1,11 +1,13 @@
 """The table of gradient rules, and the walk that applies it from an output to the weights."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.ops import RESHAPES, SCATTERS
+from normfold.runtime.graph.values import label, op
+from normfold.runtime.graph.walk import backward_slice, reads
 from normfold.runtime.training.rules import (
     elementwise,
     layout,
@@ -14,14 +16,15 @@ from normfold.runtime.training.rules import (
     resize,
     windows,
 )
-from normfold.runtime.training.tape import Rule, Tape, no_rule, operands
+from normfold.runtime.training.tape import Rule, Tape, no_rule
 
 GRADIENTS: dict[str, Rule] = {
     **{op: elementwise.by_slope(slope) for op, slope in elementwise.SLOPES.items()},
     **{op: reductions.by_slope(slope) for op, slope in reductions.SLOPES.items()},
     **dict.fromkeys(("Cast", "Identity"), elementwise.identity),
     **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), elementwise.flat),
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), layout.reshape),
+    **dict.fromkeys(RESHAPES, layout.reshape),
+    **dict.fromkeys(SCATTERS, layout.scatter),
     "Add": elementwise.add,
     "AveragePool": windows.average_pool,
     "Concat": layout.concat,
@@ -50,8 +53,6 @@ GRADIENTS: dict[str, Rule] = {
     "Pad": layout.pad,
     "Pow": elementwise.power,
     "Resize": resize.resize,
-    "ScatterElements": layout.scatter,
-    "ScatterND": layout.scatter,
     "Slice": layout.slice_,
     "Softmax": reductions.softmax,
     "SpaceToDepth": layout.space_to_depth,
@@ -64,25 +65,7 @@ GRADIENTS: dict[str, Rule] = {
 }
 
 
-def reads(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and the outer values that its subgraphs capture."""
-    found = operands(node)
-    for attr in node.attributes.values():
-        if attr.type == ir.AttributeType.GRAPH:
-            body = attr.as_graph()
-            used = [*(value for inner in body for value in reads(inner)), *body.outputs]
-            found += [value for value in used if value.graph is not body]
-    return found
-
-
-def needed(nodes: Sequence[ir.Node], results: Iterable[ir.Value]) -> list[ir.Node]:
-    """The nodes that the results depend on, in their order."""
-    wanted, kept = set(results), []
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            wanted.update(reads(node))
-            kept.append(node)
-    return kept[::-1]
+needed = backward_slice
 
 
 def differentiate(
@@ -100,7 +83,7 @@ def differentiate(
     for node in nodes:
         if not active.isdisjoint(reads(node)):
             active.update(y for y in node.outputs if _carries_gradient(node, y))
-    rules = {node: GRADIENTS.get(node.op_type) if node.domain == "" else None for node in nodes}
+    rules = {node: GRADIENTS.get(op(node) or "") for node in nodes}
     rules |= own_rules or {}
 
     path, reached = [], {output} & active
@@ -139,7 +122,7 @@ def _apply(tape: Tape, node: ir.Node, rule: Rule) -> None:
 def _refuse(nodes: Sequence[ir.Node]) -> None:
     first = {node.op_type: node for node in reversed(nodes)}
     if first:
-        listed = ", ".join(f"{op} (node '{label(node)}')" for op, node in sorted(first.items()))
+        listed = ", ".join(f"{kind} (node '{label(first[kind])}')" for kind in sorted(first))
         raise NormfoldError(
             f"Cannot train this model: there is no gradient rule for {listed}. "
             "`normfold adapt` needs no gradients."

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.interface import format_shape
-from normfold.runtime.training.tape import attribute, operands, shape
+from normfold.runtime.graph.ops import VIEWS
+from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.training.tape import shape
 
 LossName = Literal["cross-entropy", "squared-error"]
 
-_REARRANGING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SUM_TOLERANCE = 1e-2
 _LEAST_PROBABILITY = 1e-20
 
@@ -36,7 +37,7 @@ def expose_logits(output: ir.Value) -> Head:
     """Take a final softmax or sigmoid out of the graph, and the logarithm of one too."""
     after: list[ir.Node] = []
     node = output.producer()
-    while node is not None and node.op_type in (*_REARRANGING, "Log"):
+    while node is not None and node.op_type in VIEWS | {"Cast", "Log"}:
         after.insert(0, node)
         node = operands(node)[0].producer()
     if node is None or node.op_type not in ("LogSoftmax", "Sigmoid", "Softmax"):

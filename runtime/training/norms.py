@@ -9,9 +9,9 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.neurons import Neuron
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.values import attribute, label, operands
 from normfold.runtime.layer.kernels.protocol import Layout, Moments, Norm, kernels_for
-from normfold.runtime.training.tape import attribute, operands, shape
+from normfold.runtime.training.tape import shape
 
 Chooser = Callable[["FusedNorm", Array], Moments | None]
 """The statistics by which to normalise an input; None for its own, with gradients through them."""

@@ -7,13 +7,12 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.values import add_constant, constant
-from normfold.runtime.training.gradients import reads
-from normfold.runtime.training.tape import attribute, operands
+from normfold.runtime.graph.ops import CONVOLUTIONS, SAMPLE_NORMS
+from normfold.runtime.graph.values import add_constant, attribute, constant, op, operand, operands
+from normfold.runtime.graph.walk import reads
 
 _WEIGHT_SLOTS = {
-    **dict.fromkeys(("Conv", "ConvTranspose"), (1, 2)),
-    **dict.fromkeys(("GroupNormalization", "InstanceNormalization", "LayerNormalization"), (1, 2)),
+    **dict.fromkeys(CONVOLUTIONS | SAMPLE_NORMS - {"RMSNormalization"}, (1, 2)),
     "Gather": (0,),
     "Gemm": (0, 1, 2),
     "MatMul": (0, 1),
@@ -24,7 +23,7 @@ _VIEWS = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", 
 
 
 def is_norm(node: ir.Node) -> bool:
-    return node.op_type == "BatchNormalization" and node.domain == ""
+    return op(node) == "BatchNormalization"
 
 
 def own_norms(graph: ir.Graph) -> list[ir.Node]:
@@ -88,7 +87,7 @@ def _is_bias(node: ir.Node) -> bool:
 
 def _source(node: ir.Node, slot: int) -> tuple[ir.Node, int, Array] | None:
     """The finite float constant that an input shows, and the place where it is read."""
-    if slot >= len(node.inputs) or (value := node.inputs[slot]) is None:
+    if (value := operand(node, slot)) is None:
         return None
     if (maker := value.producer()) is not None:
         return _source(maker, 0) if maker.op_type in _VIEWS else None

@@ -1,19 +1,17 @@
 """What gradient rules write on: new nodes, and the gradient found so far for each value."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.values import constant, label
-
-Operand = ir.Value | float | Array | Sequence[int] | None
-"""A number stands for a float32 constant, a sequence for an int64 one."""
+from normfold.runtime.graph.builder import Builder, Operand, Tensor
+from normfold.runtime.graph.values import attribute as attribute
+from normfold.runtime.graph.values import constant, label, operand
+from normfold.runtime.graph.values import operands as operands
 
 Grads = tuple[ir.Value | None, ...]
 """One for each leading input; None where it is zero or not wanted."""
@@ -21,40 +19,24 @@ Grads = tuple[ir.Value | None, ...]
 Rule = Callable[["Tape", ir.Node, ir.Value], Grads]
 
 
-class Tape:
+class Tape(Builder):
+    """Its nodes and constants belong to no graph: the executor deals them out to its sessions."""
+
     def __init__(self, active: set[ir.Value]) -> None:
+        super().__init__(ir.Graph([], [], nodes=[]), "normfold.tape")
         self.nodes: list[ir.Node] = []
         self.gradients: dict[ir.Value, ir.Value] = {}
         self._active = active
-        self._serial = count()
+
+    def _place(self, node: ir.Node) -> None:
+        self.nodes.append(node)
+
+    def constant(self, array: Array, name: str) -> ir.Value:
+        return ir.Value(name=self.unique(name), const_value=ir.tensor(np.asarray(array, order="C")))
 
     def wants(self, value: ir.Value | None) -> bool:
         """Whether a trainable weight lies below a value."""
         return value in self._active
-
-    def value(self, like: ir.Value | None = None) -> ir.Value:
-        name = f"normfold.tape.{next(self._serial)}"
-        if like is None:
-            return ir.Value(name=name)
-        return ir.Value(name=name, type=like.type, shape=like.shape)
-
-    def constant(self, data: ArrayLike, dtype: type[np.generic] | None = None) -> ir.Value:
-        value = self.value()
-        value.const_value = ir.tensor(np.asarray(data, dtype, order="C"))
-        return value
-
-    def op(self, op_type: str, *operands: Operand, **attributes: Any) -> ir.Value:
-        inputs = [self._operand(operand) for operand in operands]
-        node = ir.node(op_type, inputs, attributes, outputs=[self.value()])
-        self.nodes.append(node)
-        return node.outputs[0]
-
-    def _operand(self, operand: Operand) -> ir.Value | None:
-        if operand is None or isinstance(operand, ir.Value):
-            return operand
-        if isinstance(operand, np.ndarray):
-            return self.constant(operand)
-        return self.constant(operand, np.int64 if isinstance(operand, Sequence) else np.float32)
 
     def product(self, first: ir.Value, *factors: Operand) -> ir.Value:
         for factor in factors:
@@ -69,7 +51,7 @@ class Tape:
     def zeros(self, sizes: Sequence[int]) -> ir.Value:
         return self.op("ConstantOfShape", sizes)
 
-    def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
+    def reshape(self, value: Tensor, sizes: Sequence[int]) -> ir.Value:
         return self.op("Reshape", value, sizes, allowzero=1)
 
     def transpose(self, value: ir.Value, order: Iterable[int]) -> ir.Value:
@@ -109,26 +91,13 @@ def shape(value: ir.Value | None) -> tuple[int, ...]:
     return value.shape.numpy()
 
 
-def operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are present."""
-    return [value for value in node.inputs if value is not None]
-
-
-def optional(node: ir.Node, slot: int) -> ir.Value | None:
-    return node.inputs[slot] if slot < len(node.inputs) else None
-
-
 def setting(node: ir.Node, slot: int) -> list[Any] | None:
     """An input that configures an op, such as its axes; None where it is absent or empty."""
-    if (value := optional(node, slot)) is None:
+    if (value := operand(node, slot)) is None:
         return None
     if (array := constant(value)) is None:
         raise no_rule(node, f"its input '{value.name}' is computed while the model runs")
     return array.ravel().tolist() or None
-
-
-def attribute(node: ir.Node, name: str, default: Any) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
 
 
 def no_rule(node: ir.Node, reason: str) -> NormfoldError:

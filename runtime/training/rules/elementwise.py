@@ -5,16 +5,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from normfold.runtime.training.tape import (
-    Grads,
-    Operand,
-    Rule,
-    Tape,
-    attribute,
-    operands,
-    optional,
-    shape,
-)
+from normfold.runtime.graph.builder import Operand
+from normfold.runtime.graph.values import attribute, operand, operands
+from normfold.runtime.training.tape import Grads, Rule, Tape, shape
 
 Slope = Callable[[Tape, ir.Node, ir.Value, ir.Value], Operand]
 """dy/dx from the node, x and y."""
@@ -163,7 +156,7 @@ def _swish(t: Tape, node: ir.Node, x: ir.Value, y: ir.Value) -> Operand:
 SLOPES: dict[str, Slope] = {
     "Abs": lambda t, n, x, y: t.op("Sign", x),
     "Celu": _celu,
-    "Clip": lambda t, n, x, y: _between(t, y, optional(n, 1), optional(n, 2)),
+    "Clip": lambda t, n, x, y: _between(t, y, operand(n, 1), operand(n, 2)),
     "Cos": lambda t, n, x, y: t.op("Neg", t.op("Sin", x)),
     "Elu": lambda t, n, x, y: _above_zero(t, x, t.op("Add", y, attribute(n, "alpha", 1.0))),
     "Erf": lambda t, n, x, y: _bell(t, x, 1.0, 2 / math.sqrt(math.pi)),

@@ -6,16 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.graph.values import pads_of_all_axes
-from normfold.runtime.training.tape import (
-    Grads,
-    Tape,
-    attribute,
-    no_rule,
-    operands,
-    setting,
-    shape,
-)
+from normfold.runtime.graph.builder import Tensor
+from normfold.runtime.graph.values import attribute, operands, pads_of_all_axes
+from normfold.runtime.training.tape import Grads, Tape, no_rule, setting, shape
 
 ROW_FACTORS = "normfold.row_factors"
 """In a Gather's `meta`: a vector that multiplies the gradient of each row of the table."""
@@ -74,7 +67,7 @@ def slice_(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
         size, kept = sizes[axis], have[axis]
         start = min(max(start + size if start < 0 else start, 0), size - (step < 0))
         if step != 1:
-            picked = t.constant(start + step * np.arange(kept), np.int64)
+            picked = start + step * np.arange(kept, dtype=np.int64)
             dy = _spread(t, dy, have, picked, axis, size)
         elif kept != size:
             dy = t.op("Pad", dy, pads_of_all_axes(len(sizes), [axis], [start, size - start - kept]))
@@ -91,14 +84,14 @@ def pad(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
         raise no_rule(node, f"it crops in mode '{mode}'")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if before or after:
-            picked = t.constant(np.pad(np.arange(sizes[axis]), (before, after), mode), np.int64)
+            picked = np.pad(np.arange(sizes[axis], dtype=np.int64), (before, after), mode)
             dy = _spread(t, dy, have, picked, axis, sizes[axis])
             have[axis] = sizes[axis]
     return (dy,)
 
 
 def _spread(
-    t: Tape, dy: ir.Value, have: Sequence[int], picked: ir.Value, axis: int, size: int
+    t: Tape, dy: ir.Value, have: Sequence[int], picked: Tensor, axis: int, size: int
 ) -> ir.Value:
     """Add slice i of dy to slice picked[i] of zeros, whose `axis` has the given size.
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from normfold.runtime.training.tape import Grads, Tape, attribute, operands, shape
+from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.training.tape import Grads, Tape, shape
 
 
 def gemm(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:

@@ -5,22 +5,15 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from normfold.runtime.training.tape import (
-    Grads,
-    Operand,
-    Rule,
-    Tape,
-    attribute,
-    operands,
-    setting,
-    shape,
-)
+from normfold.runtime.graph.builder import Operand
+from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.training.tape import Grads, Rule, Tape, setting, shape
 
-Slope = Callable[[Tape, ir.Value, ir.Value, list[int]], Operand]
+ReductionSlope = Callable[[Tape, ir.Value, ir.Value, list[int]], Operand]
 """dy/dx from x, y with its reduced axes kept, and those axes."""
 
 
-def by_slope(slope: Slope) -> Rule:
+def by_slope(slope: ReductionSlope) -> Rule:
     def rule(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
         x = operands(node)[0]
         sizes, axes = shape(x), _reduced_axes(node)
@@ -61,7 +54,7 @@ def _safe(t: Tape, divisor: ir.Value) -> ir.Value:
     return t.op("Add", divisor, t.mask("Equal", divisor, 0.0))
 
 
-SLOPES: dict[str, Slope] = {
+SLOPES: dict[str, ReductionSlope] = {
     "GlobalAveragePool": _average,
     "GlobalMaxPool": _winners,
     "ReduceL1": lambda t, x, y, axes: t.op("Sign", x),

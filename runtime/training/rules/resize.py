@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner
-from normfold.runtime.graph.values import IR_VERSION, OPSET
-from normfold.runtime.training.tape import Grads, Tape, attribute, no_rule, setting, shape
+from normfold.runtime.graph.builder import Builder
+from normfold.runtime.graph.values import IR_VERSION, OPSET, attribute
+from normfold.runtime.training.tape import Grads, Tape, no_rule, setting, shape
 
 MAX_SIZE = 8192
 """The longest axis whose matrix is built."""
@@ -43,7 +44,6 @@ def resize(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 
 def _matrix(node: ir.Node, old: int, new: int, scale: float | None, crop: list[float]) -> Array:
     """Row i is the resized i-th unit vector."""
-    t = Tape(set())
     skipped = ("axes", "extrapolation_value", "keep_aspect_ratio_policy")
     attributes: dict[str, Any] = {
         name: attr.value for name, attr in node.attributes.items() if name not in skipped
@@ -51,12 +51,10 @@ def _matrix(node: ir.Node, old: int, new: int, scale: float | None, crop: list[f
     x = ir.val("x", ir.DataType.FLOAT, [old, 1, 1, old])
     region = np.array([0, 0, 0, crop[0], 1, 1, 1, crop[1]], np.float32)
     scales = None if scale is None else np.array([1, 1, 1, scale], np.float32)
-    y = t.op("Resize", x, region, scales, [old, 1, 1, new] if scale is None else None, **attributes)
-    y.dtype = ir.DataType.FLOAT
-    constants = [value for value in t.nodes[0].inputs[1:] if value is not None]
-    graph = ir.Graph(
-        [x], [y], nodes=t.nodes, initializers=constants, opset_imports={"": OPSET}, name="probe"
-    )
+    graph = ir.Graph([x], [], nodes=[], opset_imports={"": OPSET}, name="probe")
+    sizes = [old, 1, 1, new] if scale is None else None
+    graph.outputs.append(Builder(graph).op("Resize", x, region, scales, sizes, **attributes))
+    graph.outputs[0].dtype = ir.DataType.FLOAT
     run = exact_runner(ir.Model(graph, ir_version=IR_VERSION))
     (rows,) = run({"x": np.eye(old, dtype=np.float32)[:, None, None]}).values()
     return rows.reshape(old, new)

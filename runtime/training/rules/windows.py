@@ -14,7 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.training.tape import Grads, Tape, attribute, operands, shape
+from normfold.runtime.graph.builder import Tensor
+from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.training.tape import Grads, Tape, shape
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _pad(t: Tape, x: ir.Value, before: Array, after: Array) -> ir.Value:
 
 
 def _widen(
-    t: Tape, narrow: ir.Value, w: ir.Value, sizes: Sequence[int], groups: int, window: Window
+    t: Tape, narrow: ir.Value, w: Tensor, sizes: Sequence[int], groups: int, window: Window
 ) -> ir.Value:
     """The transposed convolution with a weight of the given sizes."""
     dilations, rank = window.dilations.tolist(), len(window.kernel)
@@ -172,7 +174,7 @@ def average_pool(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     counts = [((a <= k) & (k < b)).sum(1) for k, a, b in zip(taps, first, last, strict=True)]
     shares = 1 / np.maximum(reduce(np.multiply.outer, counts), 1)
     sizes = [shape(x)[1], 1, *kernel]
-    ones = t.constant(np.ones(sizes), np.float32)
+    ones = np.ones(sizes, np.float32)
     return (_widen(t, t.product(dy, shares.astype(np.float32)), ones, sizes, sizes[0], window),)
 
 
@@ -183,12 +185,12 @@ def max_pool(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
         node.resize_outputs(2)
         node.attributes.pop("storage_order", None)
         winners = node.outputs[1]
-        winners.name, winners.shape = t.value().name, node.outputs[0].shape
+        winners.name, winners.shape = t.unique(t.scope), node.outputs[0].shape
         winners.dtype = ir.DataType.INT64
     else:
         attributes = {k: v.value for k, v in node.attributes.items() if k != "storage_order"}
-        winners = t.value()
-        t.nodes.append(ir.node("MaxPool", node.inputs, attributes, outputs=[t.value(), winners]))
+        maxima, winners = (ir.Value(name=t.unique(t.scope)) for _ in range(2))
+        t.node("MaxPool", node.inputs, [maxima, winners], None, **attributes)
     zeros, indices = t.zeros([math.prod(sizes)]), t.reshape(winners, [-1])
     dx = t.op("ScatterElements", zeros, indices, t.reshape(dy, [-1]), reduction="add")
     return (t.reshape(dx, sizes),)

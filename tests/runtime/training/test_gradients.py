@@ -6,7 +6,8 @@ import pytest
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import exact_runner
-from normfold.runtime.training.gradients import GRADIENTS, differentiate, needed
+from normfold.runtime.graph.walk import backward_slice
+from normfold.runtime.training.gradients import GRADIENTS, differentiate
 
 STEP = 1 / 256
 
@@ -229,7 +230,7 @@ def test_rule_agrees_with_finite_differences(op, inputs, outputs, positive, opse
     results = [tape.op("Identity", tape.gradient(value)) for value in variables]
     for result in results:
         result.dtype = ir.DataType.FLOAT
-    nodes = needed([node, *tape.nodes], results)
+    nodes = backward_slice([node, *tape.nodes], results)
     backward = exact_runner(as_model(nodes, [*variables, dy], results, opset))
     gradients = backward(feeds | {"dy": weighting}).values()
 
