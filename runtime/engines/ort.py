@@ -38,6 +38,10 @@ def reason(error: Exception) -> str:
     return text.rstrip(". ")[:400]
 
 
+def run_failure(error: Exception) -> NormfoldError:
+    return NormfoldError(f"The model fails on these inputs: {reason(error)}.")
+
+
 def session_options(*, optimise: bool, threads: int = 0) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -50,10 +54,10 @@ def session_options(*, optimise: bool, threads: int = 0) -> ort.SessionOptions:
 
 
 @contextmanager
-def loadable(model: ir.Model | Path) -> Iterator[str | bytes]:
+def loadable(model: ir.Model | Path | bytes) -> Iterator[str | bytes]:
     """What to hand to InferenceSession, for a model of any size."""
-    if isinstance(model, Path):
-        yield str(model)
+    if not isinstance(model, ir.Model):
+        yield str(model) if isinstance(model, Path) else model
         return
     tensors = list(weights(model))
     external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
@@ -67,7 +71,7 @@ def loadable(model: ir.Model | Path) -> Iterator[str | bytes]:
 
 
 def open_session(
-    model: ir.Model | Path,
+    model: ir.Model | Path | bytes,
     *,
     optimise: bool,
     threads: int = 0,
@@ -97,7 +101,7 @@ def session_runner(session: ort.InferenceSession) -> Runner:
         try:
             return dict(zip(names, session.run(names, feeds), strict=True))
         except Exception as error:
-            raise NormfoldError(f"The model fails on these inputs: {reason(error)}.") from error
+            raise run_failure(error) from error
 
     return run
 
@@ -169,7 +173,7 @@ def _evaluator(model: ir.Model, cause: NoKernelError) -> Runner:
             with np.errstate(all="ignore"):
                 results = evaluator.run(None, dict(feeds))
         except Exception as error:
-            raise NormfoldError(f"The model fails on these inputs: {reason(error)}.") from error
+            raise run_failure(error) from error
         return dict(zip(evaluator.output_names, map(np.asarray, results), strict=True))
 
     return run

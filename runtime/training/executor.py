@@ -16,9 +16,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.engines.ort import reason, session_options
+from normfold.runtime.engines.ort import open_session, run_failure, session_options
 from normfold.runtime.graph.values import IR_VERSION
 from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
@@ -50,7 +49,7 @@ class Phase:
 
 
 @dataclass(eq=False)
-class _Step:
+class _Stretch:
     nodes: list[ir.Node]
     inputs: list[ir.Value]
     outputs: list[ir.Value] = field(default_factory=list)
@@ -89,13 +88,13 @@ class Executor:
         for step in self._phases[phase]:
             step()
 
-    def _place(self, phases: Sequence[Phase], steps: Sequence[Sequence[_Step]]) -> None:
+    def _place(self, phases: Sequence[Phase], steps: Sequence[Sequence[_Stretch]]) -> None:
         """Find what each step must hand on, and for how long, and give it memory."""
-        timeline: list[_Step] = []
+        timeline: list[_Stretch] = []
         born: dict[ir.Value, int] = {}
         last: dict[ir.Value, int] = {}
         for phase, part in zip(phases, steps, strict=True):
-            timeline.append(_Step([], []))  # The caller's turn.
+            timeline.append(_Stretch([], []))  # The caller's turn.
             for value in phase.inputs:
                 born[value] = last[value] = len(timeline) - 1
             for step in part:
@@ -121,7 +120,7 @@ class Executor:
             self._buffers[value] = buffer
         allocate(list(dict.fromkeys(self._buffers.values())))
 
-    def _compile(self, step: _Step) -> Callable[[], None]:
+    def _compile(self, step: _Stretch) -> Callable[[], None]:
         if (call := self._calls.get(step.nodes[0])) is not None:
             arrays = [self[v] for v in (*step.inputs, *step.outputs) if v not in self._shared]
             return lambda: call(*arrays)
@@ -136,8 +135,7 @@ class Executor:
                 try:
                     session.run_with_iobinding(bindings[chunk])
                 except Exception as error:  # Its exceptions have no base class of their own.
-                    message = f"The model fails on these inputs: {reason(error)}."
-                    raise NormfoldError(message) from error
+                    raise run_failure(error) from error
                 for _, sums in totals if chunk >= workers else ():
                     with np.errstate(all="ignore"):
                         sums[worker, 0] += sums[worker, 1]
@@ -157,7 +155,7 @@ class Executor:
 
         return run
 
-    def _bind(self, session: ort.InferenceSession, step: _Step, chunk: int) -> ort.IOBinding:
+    def _bind(self, session: ort.InferenceSession, step: _Stretch, chunk: int) -> ort.IOBinding:
         binding = session.io_binding()
         for bind, values in (
             (binding.bind_input, step.inputs),
@@ -174,13 +172,15 @@ class Executor:
         return binding
 
 
-def _cut(nodes: Sequence[ir.Node], calls: Collection[ir.Node]) -> list[_Step]:
+def _cut(nodes: Sequence[ir.Node], calls: Collection[ir.Node]) -> list[_Stretch]:
     steps = []
     for _, group in groupby(nodes, lambda node: node if node in calls else None):
         stretch = list(group)
         made = {value for node in stretch for value in node.outputs}
         read = dict.fromkeys(value for node in stretch for value in reads(node))
-        steps.append(_Step(stretch, [v for v in read if v not in made and v.const_value is None]))
+        steps.append(
+            _Stretch(stretch, [v for v in read if v not in made and v.const_value is None])
+        )
     return steps
 
 
@@ -194,7 +194,7 @@ def _offer_new_arena() -> None:
     ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({}))
 
 
-def _session(step: _Step, opsets: Mapping[str, int], threads: int) -> ort.InferenceSession:
+def _session(step: _Stretch, opsets: Mapping[str, int], threads: int) -> ort.InferenceSession:
     """Frozen weights are constants here, which ONNX Runtime repacks for its fastest kernels."""
     empty = ir.Graph(inputs=(), outputs=(), nodes=(), opset_imports=dict(opsets), name="stretch")
     proto = ir.to_proto(ir.Model(empty, ir_version=IR_VERSION))
@@ -225,7 +225,5 @@ def _session(step: _Step, opsets: Mapping[str, int], threads: int) -> ort.Infere
             ir.serde.serialize_tensor_into(entry, tensor)
         entry.name = value.name
     options.add_external_initializers(list(large), list(large.values()))
-    try:
-        return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise NormfoldError(f"ONNX Runtime cannot load the model: {reason(error)}.") from error
+    model, providers = proto.SerializeToString(), ["CPUExecutionProvider"]
+    return open_session(model, optimise=True, providers=providers, options=options)
