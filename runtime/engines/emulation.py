@@ -5,18 +5,20 @@ every float16 result is rounded through a pair of Casts instead.
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
+from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
+from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.dtypes import HALVES, retype, uses_half
+from normfold.runtime.graph.edits import make_names_unique
+from normfold.runtime.graph.ops import MOVES_DATA
+from normfold.runtime.graph.values import op
 from normfold.runtime.graph.walk import values_of
 
 # These return some of the numbers that they are given, so there is nothing to round.
-_EXACT = frozenset(
-    "Abs Concat Constant DepthToSpace Expand Flatten Gather GlobalMaxPool Identity Max MaxPool Min "
-    "Neg Pad Relu Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Where".split()
-)
+_EXACT = MOVES_DATA | set("Abs Constant GlobalMaxPool Max MaxPool Min Neg Relu Where".split())
 
 
 def widen(model: ir.Model, rounding: bool = False) -> None:
@@ -34,7 +36,7 @@ def widen(model: ir.Model, rounding: bool = False) -> None:
     for value, kind in narrow:
         _round(value, kind)
     if narrow:
-        NameFixPass()(model)
+        make_names_unique(model)
 
 
 def _rounded_values(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.DataType]]:
@@ -42,7 +44,7 @@ def _rounded_values(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.DataType]]:
         for value in node.outputs:
             if value.type is None and node.domain and node.inputs and node.inputs[0] is not None:
                 value.type = node.inputs[0].type  # Inference knows nothing of a custom op.
-            if not value.name or node.op_type in _EXACT:
+            if not value.name or op(node) in _EXACT:
                 continue
             if isinstance(value.type, ir.TensorType) and value.type.dtype in HALVES:
                 yield value, value.type.dtype
@@ -50,13 +52,9 @@ def _rounded_values(graph: ir.Graph) -> Iterator[tuple[ir.Value, ir.DataType]]:
 
 def _round(value: ir.Value, kind: ir.DataType) -> None:
     """The rounded value takes the name, so that it is the one a caller fetches."""
-    node, name = value.producer(), value.name
-    assert node is not None and node.graph is not None
-    down = ir.node("Cast", [None], {"to": int(kind)})
-    up = ir.node("Cast", down.outputs, {"to": int(ir.DataType.FLOAT)})
-    rounded = up.outputs[0]
-    rounded.type, rounded.shape = value.type, value.shape
-    value.name, down.outputs[0].name, rounded.name = f"{name}#exact", f"{name}#half", name
+    b, name = builder_after(value), value.name
+    value.name = f"{name}#exact"
+    half = b.op("Cast", None, name=f"{name}#half", to=kind)
+    rounded = b.op("Cast", half, name=name, like=value, to=ir.DataType.FLOAT)
     value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-    down.replace_input_with(0, value)
-    node.graph.insert_after(node, [down, up])
+    cast(ir.Node, half.producer()).replace_input_with(0, value)

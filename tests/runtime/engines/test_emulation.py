@@ -2,6 +2,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from normfold.runtime.engines.emulation import widen
 from normfold.runtime.engines.ort import exact_runner
 
 MODEL = """<ir_version: 10, opset_import: ["": 20]>
@@ -60,3 +61,14 @@ def test_large_weights_reach_every_kind_of_reader(external, tmp_path):
         np.testing.assert_allclose(outputs["y"], expected, rtol=1e-5)
         np.testing.assert_array_equal(outputs["returned"], weights["returned"])
     assert ir.to_proto(model).SerializeToString() == before
+
+
+def test_rounding_leaves_an_omitted_output_omitted():
+    model = ir.from_onnx_text("""
+        <ir_version: 10, opset_import: ["": 20]>
+        g (float16[2,3] x, float16[3] w) => (float16[2,3] y, float[2,1] spread) {
+            y, , spread = LayerNormalization(x, w)
+        }""")
+    widen(model, rounding=True)
+    assert model.graph[0].outputs[1].name == ""
+    assert [value.name for value in model.graph.outputs] == ["y", "spread"]
