@@ -188,7 +188,7 @@ def test_a_faulty_checkpoint_is_refused(tmp_path, damage, message):
     arrays, settings = BatchNormWeights(2).contents()
     settings["version"] = 1
     damage(arrays, settings)
-    save_file(arrays, tmp_path / "w.safetensors", {checkpoint.METADATA_KEY: json.dumps(settings)})
+    save_file(arrays, tmp_path / "w.safetensors", {checkpoint.LAYER.key: json.dumps(settings)})
     with pytest.raises(NormfoldError, match=message):
         BatchNormWeights.load(tmp_path / "w.safetensors")
 
@@ -196,7 +196,14 @@ def test_a_faulty_checkpoint_is_refused(tmp_path, damage, message):
 def test_other_files_are_refused(tmp_path):
     save_file({"weight": np.ones(2)}, tmp_path / "foreign")
     (tmp_path / "cut").write_bytes((tmp_path / "foreign").read_bytes()[:20])
-    for name, message in {"foreign": "not saved by", "cut": "damaged", "absent": "No such"}.items():
+    (tmp_path / "pointer").write_text("version https://git-lfs.github.com/spec/v1\n")
+    messages = {
+        "foreign": "not saved by",
+        "cut": "damaged",
+        "absent": "not exist",
+        "pointer": "git lfs pull",
+    }
+    for name, message in messages.items():
         with pytest.raises(NormfoldError, match=message):
             BatchNorm.load(tmp_path / name)
 
