@@ -16,6 +16,7 @@ from normfold.runtime.base.file_kinds import check_file
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.limits import MAX_CHANNELS, check_limit
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.norms import norm_faults, norm_warnings
 
 READERS: dict[str, Callable[[Path], Checkpoint]] = {
     ".safetensors": read_safetensors,
@@ -23,8 +24,6 @@ READERS: dict[str, Callable[[Path], Checkpoint]] = {
     **dict.fromkeys((".pt", ".pth", ".ckpt", ".bin", ".pth.tar"), read_torch_checkpoint),
     **dict.fromkeys((".h5", ".hdf5", ".keras"), read_keras),
 }
-
-_HALF_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,11 @@ def read_checkpoint(path: StrPath) -> Checkpoint:
 
 def inspect_checkpoint(path: StrPath) -> CheckpointReport:
     checkpoint = read_checkpoint(path)
-    norms = [read_norm(checkpoint, keys)[0] for keys in find_norms(checkpoint)]
+    norms = [read_stored_norm(checkpoint, keys)[0] for keys in find_norms(checkpoint)]
     return CheckpointReport(str(path), len(checkpoint.tensors), norms, list(checkpoint.notes))
 
 
-def read_norm(checkpoint: Checkpoint, keys: NormKeys) -> tuple[StoredNorm, dict[str, Array]]:
+def read_stored_norm(checkpoint: Checkpoint, keys: NormKeys) -> tuple[StoredNorm, dict[str, Array]]:
     """What is known about a norm, and those of its four vectors that it has, by role."""
     roles = {"gamma": keys.gamma, "beta": keys.beta, "mean": keys.mean, "variance": keys.variance}
     sizes = {role: math.prod(checkpoint.tensors[key].shape) for role, key in roles.items() if key}
@@ -88,48 +87,35 @@ def read_norm(checkpoint: Checkpoint, keys: NormKeys) -> tuple[StoredNorm, dict[
     stored = checkpoint.epsilons.get(keys.name)
     if keys.epsilon is not None and math.prod(checkpoint.tensors[keys.epsilon].shape) == 1:
         stored = float(checkpoint.array(keys.epsilon).item())
+    epsilon = keys.framework.epsilon if stored is None else stored
     norm = StoredNorm(
         keys.name,
         channels,
         keys.framework.name,
         has_gamma=keys.gamma is not None,
         has_beta=keys.beta is not None,
-        epsilon=keys.framework.epsilon if stored is None else stored,
+        epsilon=epsilon,
         epsilon_stored=stored is not None,
         axis=checkpoint.axes.get(keys.name, -1 if keys.framework.channels_last else 1),
-        faults=list(_faults(keys, sizes, arrays)),
-        warnings=list(_warnings(keys, arrays)),
+        faults=list(_faults(keys, sizes, arrays, epsilon)),
+        warnings=list(_warnings(keys, arrays, epsilon)),
     )
     return norm, arrays
 
 
-def _faults(keys: NormKeys, sizes: dict[str, int], arrays: dict[str, Array]) -> Iterator[str]:
+def _faults(
+    keys: NormKeys, sizes: dict[str, int], arrays: dict[str, Array], epsilon: float
+) -> Iterator[str]:
     if keys.variance is None:
         yield f"its {keys.framework.variance} is missing"
     if keys.gamma_or_beta is not None:
         yield "it has one of gamma and beta, and only a whole .keras model says which"
-    for role, size in sizes.items():
-        if role not in arrays:
-            yield f"its {role} has {size} values, and its mean {sizes['mean']}"
-        elif (bad := ~np.isfinite(arrays[role])).any():
-            yield f"its {role} is not finite in {_channels(bad)}"
-    if "variance" in arrays and (negative := arrays["variance"] < 0).any():
-        yield f"its variance is negative in {_channels(negative)}"
+    for role in (role for role in sizes if role not in arrays):
+        yield f"its {role} has {sizes[role]} values, and its mean {sizes['mean']}"
+    yield from (f"its {role} is {fault}" for role, fault in norm_faults(arrays, epsilon))
 
 
-def _warnings(keys: NormKeys, arrays: dict[str, Array]) -> Iterator[str]:
-    if (variance := arrays.get("variance")) is None:
-        return
-    if np.all(variance == 1) and not arrays["mean"].any():
-        yield "its statistics are still the initial 0 and 1"
-    if (dead := (variance >= 0) & (variance < 1e-12)).any():
-        yield f"its input never varied in {_channels(dead)}"
-    if (large := np.isfinite(variance) & (variance > _HALF_MAX)).any():
-        yield f"its variance is beyond float16 in {_channels(large)}"
+def _warnings(keys: NormKeys, arrays: dict[str, Array], epsilon: float) -> Iterator[str]:
+    yield from norm_warnings(arrays, epsilon)
     if keys.framework.name == "MXNet" and np.any(arrays.get("gamma", 1) != 1):
-        yield "its gamma is used, which is right only if it was trained with fix_gamma=False"
-
-
-def _channels(chosen: Array) -> str:
-    count, first = int(chosen.sum()), int(chosen.argmax())
-    return f"channel {first}" if count == 1 else f"{count} channels, from channel {first}"
+        yield "gamma in use, which is right only if it was trained with fix_gamma=False"

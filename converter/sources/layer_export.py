@@ -6,22 +6,24 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.neurons import Neuron
-from normfold.runtime.graph.values import IR_VERSION, OPSET, add_constant
+from normfold.runtime.graph.values import IR_VERSION, OPSET
 from normfold.runtime.layer.layer import BatchNorm
 from normfold.runtime.layer.weights import BatchNormWeights
 
-Shape = Sequence[int | str | None]
 
-
-def layer_model(layer: BatchNorm, shape: Shape | None = None) -> ir.Model:
+def layer_model(layer: BatchNorm, shape: Sequence[int | str | None] | None = None) -> ir.Model:
     """What calling the layer computes. Without a shape it takes 2-D images of any size."""
     return norm_model(layer.current_weights(), layer.neuron, shape, layer.axis)
 
 
 def norm_model(
-    weights: BatchNormWeights, neuron: Neuron | None, shape: Shape | None, axis: int = 1
+    weights: BatchNormWeights,
+    neuron: Neuron | None,
+    shape: Sequence[int | str | None] | None,
+    axis: int = 1,
 ) -> ir.Model:
     """A float32 model from `x` to `y`. A size that is a name or None is dynamic."""
     neuron, channels = neuron or Neuron(), weights.channels
@@ -31,21 +33,15 @@ def norm_model(
     axis, name = axis % len(sizes), weights.label or "norm"
     y = x = ir.val("x", ir.DataType.FLOAT, sizes)
     graph = ir.Graph([x], [], nodes=[], opset_imports={"": OPSET}, name=name)
-
-    def append(op: str, inputs: list[ir.Value], result: Shape, **attributes: object) -> ir.Value:
-        node_name = name if op == "BatchNormalization" else f"{name}.{op}.{len(graph)}"
-        value = ir.val(f"{node_name}.out", ir.DataType.FLOAT, list(result))
-        graph.append(ir.node(op, inputs, attributes, outputs=[value], name=node_name))  # type: ignore[arg-type]
-        return value
+    build = Builder(graph, name, taken=("x", "y"), inferring=True)
 
     # ONNX wants a batch axis and then the channels.
     unbatched = axis == 0
     order = [0, axis, *(index for index in range(1, len(sizes)) if index != axis)]
     if unbatched:
-        first = add_constant(graph, f"{name}.batch_axis", [0], ir.DataType.INT64)
-        y = append("Unsqueeze", [y, first], [1, *sizes])
+        y = build.op("Unsqueeze", y, [0])
     elif axis != 1:
-        y = append("Transpose", [y], [sizes[index] for index in order], perm=order)
+        y = build.op("Transpose", y, perm=order)
 
     arrays = {
         "gamma": weights.gamma if weights.affine else np.ones(channels),
@@ -56,24 +52,24 @@ def norm_model(
     for role, array in arrays.items():
         if abs(array).max() > np.finfo(np.float32).max:
             raise NormfoldError(f"Cannot export '{name}': its {role} does not fit float32.")
-    constants = [
-        add_constant(graph, f"{name}.{k}", v, ir.DataType.FLOAT) for k, v in arrays.items()
-    ]
-    inner = [1, *sizes] if unbatched else [sizes[index] for index in order]
-    y = append("BatchNormalization", [y, *constants], inner, epsilon=weights.epsilon)
-    nodes, y = neuron.to_onnx(graph, y, f"{name}.{neuron.name}")
+    constants = [build.constant(v.astype(np.float32), f"{name}.{k}") for k, v in arrays.items()]
+    normalised = ir.Value(name=build.unique(f"{name}.out"))
+    build.node("BatchNormalization", [y, *constants], [normalised], name, epsilon=weights.epsilon)
+    nodes, y = neuron.to_onnx(graph, normalised, f"{name}.{neuron.name}")
     graph.extend(nodes)
 
     if unbatched:
-        y = append("Squeeze", [y, first], sizes)
+        y = build.op("Squeeze", y, [0], like=x)
     elif axis != 1:
-        y = append("Transpose", [y], sizes, perm=np.argsort(order).tolist())
+        y = build.op("Transpose", y, like=x, perm=np.argsort(order).tolist())
     y.name = "y"
     graph.outputs.append(y)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="normfold")
 
 
-def _checked_shape(shape: Shape | None, axis: int, channels: int) -> list[int | str | None]:
+def _checked_shape(
+    shape: Sequence[int | str | None] | None, axis: int, channels: int
+) -> list[int | str | None]:
     if shape is None:
         sizes: list[int | str | None] = ["height", "width"]
         if axis != 0:

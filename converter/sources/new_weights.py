@@ -18,14 +18,11 @@ from normfold.converter.sources.stored import Checkpoint, unwrapped
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.interface import format_shape
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.linear import read_linear
+from normfold.runtime.graph.ops import LINEAR, NORMS, RECURRENT, VIEWS
+from normfold.runtime.graph.values import is_constant, label, maker, op, origin
 
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_LAYERS = (
-    *_LINEAR,
-    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
-    *("GRU", "LSTM", "RNN", "PRelu"),
-)
+_LAYERS = LINEAR | NORMS | RECURRENT | {"PRelu"}
 _READ_QUANTISED = (
     "ConvInteger",
     "DequantizeLinear",
@@ -53,7 +50,7 @@ def put_weights(model: ir.Model, checkpoint: Checkpoint, partial: bool) -> list[
 
     Only with `partial` may a layer keep its old weights.
     """
-    slots = _slots(model.graph)
+    slots = _constants(model.graph)
     matches = _match(slots, checkpoint)
     used = {match.key for match in matches.values()}
     spare = [
@@ -64,13 +61,13 @@ def put_weights(model: ir.Model, checkpoint: Checkpoint, partial: bool) -> list[
     if not matches:
         raise NormfoldError(
             f"No name in '{checkpoint.path}' is that of a weight in the model: it has "
-            f"{_some(spare)}, and the model {_some(str(value.name) for value in kept)}."
+            f"{_some_names(spare)}, and the model {_some_names(str(value.name) for value in kept)}."
         )
     arrays = {value: _new_array(checkpoint, match) for value, match in matches.items()}
     doubts = [
         *(doubt for value in arrays for doubt in _misfits(value, slots[value], arrays[value])),
-        *_renamed(kept, slots, checkpoint, spare),
-        *_merged(arrays, checkpoint, spare),
+        *_renamed_weights(kept, slots, checkpoint, spare),
+        *_merged_weights(arrays, checkpoint, spare),
     ]
     if doubts:
         more = f"; and {len(doubts) - 5} more" if len(doubts) > 5 else ""
@@ -80,11 +77,11 @@ def put_weights(model: ir.Model, checkpoint: Checkpoint, partial: bool) -> list[
         )
     stale = [str(value.name) for value in kept if not _is_fixed(value, slots[value])]
     if stale and not partial:
-        unused = f" It has {_some(spare)} that the model lacks." if spare else ""
+        unused = f" It has {_some_names(spare)} that the model lacks." if spare else ""
         raise NormfoldError(
             f"'{checkpoint.path}' has nothing for {len(stale)} of the model's weights, with "
-            f"{_some(stale)}.{unused} Save them under the model's names, or add --partial to keep "
-            "their old values."
+            f"{_some_names(stale)}.{unused} Save them under the model's names, or add --partial "
+            "to keep their old values."
         )
     for value, array in arrays.items():
         _store(value, array.astype(slots[value].dtype.numpy()).reshape(slots[value].shape.numpy()))
@@ -100,7 +97,7 @@ def put_weights(model: ir.Model, checkpoint: Checkpoint, partial: bool) -> list[
     return [*checkpoint.notes, *notes]
 
 
-def _slots(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
+def _constants(graph: ir.Graph) -> dict[ir.Value, ir.TensorProtocol]:
     """Every constant and its tensor. An Identity of one counts: that is how PyTorch's older
     exporter spells a weight that happened to equal another."""
     slots: dict[ir.Value, ir.TensorProtocol] = {}
@@ -125,16 +122,18 @@ def _is_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
 def _belongs_to_layer(value: ir.Value) -> bool:
     """Whether a layer reads a constant, or it is the bias added to a layer's result."""
     for node in value.consumers():
-        if node.op_type in _LAYERS or node.op_type in _READ_QUANTISED:
+        if op(node) in _LAYERS or op(node) in _READ_QUANTISED:
             return True
-        if node.op_type in ("Cast", "Identity", "Reshape", "Transpose", "Unsqueeze"):
-            if _belongs_to_layer(node.outputs[0]):
-                return True
-        elif node.op_type == "Add":
-            for layer in (maker for maker in node.predecessors() if maker.op_type in _LINEAR):
-                if any(v and ir.convenience.get_const_tensor(v) is not None for v in layer.inputs):
-                    return True
+        if (op(node) in VIEWS or op(node) == "Cast") and _belongs_to_layer(node.outputs[0]):
+            return True
+        if op(node) == "Add" and any(map(_has_weights, node.predecessors())):
+            return True
     return False
+
+
+def _has_weights(node: ir.Node) -> bool:
+    """A product of two computed tensors, as in attention, has none."""
+    return op(node) in LINEAR and any(is_constant(origin(v, VIEWS)) for v in node.inputs)
 
 
 def _is_fixed(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
@@ -150,13 +149,13 @@ def _is_fixed(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     return any(np.all(tensor.numpy() == neutral) for neutral in (0, 1))
 
 
-def _plain(name: str) -> str:
+def _plain_name(name: str) -> str:
     return unwrapped(name).removesuffix(":0").replace("/", ".")
 
 
 def _match(slots: Iterable[ir.Value], checkpoint: Checkpoint) -> dict[ir.Value, _Match]:
-    values = {value: _plain(str(value.name)) for value in slots}
-    keys = {_plain(key): key for key in checkpoint.tensors}
+    values = {value: _plain_name(str(value.name)) for value in slots}
+    keys = {_plain_name(key): key for key in checkpoint.tensors}
     ours, theirs = _prefixes(set(values.values()), set(keys), checkpoint)
     matches = {
         value: _Match(keys[key])
@@ -170,7 +169,7 @@ def _match(slots: Iterable[ir.Value], checkpoint: Checkpoint) -> dict[ir.Value, 
         key = match.key.removesuffix("bias") + "weight"
         adds = [node for node in bias.consumers() if node.op_type == "Add"]
         for term in (term for add in adds for term in add.inputs):
-            product = None if term is None else term.producer()
+            product = maker(term)
             if product is None or product.op_type != "MatMul" or key in used:
                 continue
             weight = product.inputs[1]
@@ -218,19 +217,14 @@ def _refuse_folded_norms(graph: ir.Graph, checkpoint: Checkpoint, spare: list[st
         if norm.mean in spare
     }
     for node in graph.all_nodes() if unused else ():
-        if node.op_type not in _LINEAR or (weight := node.inputs[1]) is None:
+        if (layer := read_linear(node)) is None:
             continue
-        if any(reader.op_type == "BatchNormalization" for reader in node.outputs[0].consumers()):
+        if any(op(reader) == "BatchNormalization" for reader in node.outputs[0].consumers()):
             continue
-        if (tensor := ir.convenience.get_const_tensor(weight)) is None or tensor.shape.rank() < 2:
-            continue
-        rows, columns, *_ = tensor.shape.numpy()
-        by_row = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
-        channels = rows if by_row else columns * node.attributes.get_int("group", 1)
-        if channels in unused:
+        if layer.outputs in unused:
             raise NormfoldError(
                 f"'{checkpoint.path}' has norms that the model lacks, such as "
-                f"'{unused[channels]}'. They seem to be folded into layers such as "
+                f"'{unused[layer.outputs]}'. They seem to be folded into layers such as "
                 f"'{label(node)}', which therefore cannot take new weights. {_EXPORT_AGAIN}"
             )
 
@@ -258,7 +252,7 @@ def _misfits(value: ir.Value, old: ir.TensorProtocol, new: Array) -> Iterator[st
             yield f"'{value.name}' seems to be stored transposed in the model"
 
 
-def _renamed(
+def _renamed_weights(
     kept: list[ir.Value],
     slots: Mapping[ir.Value, ir.TensorProtocol],
     checkpoint: Checkpoint,
@@ -270,7 +264,7 @@ def _renamed(
             yield f"the exporter made '{value.name}', perhaps out of '{key}'"
 
 
-def _merged(
+def _merged_weights(
     arrays: Mapping[ir.Value, Array],
     checkpoint: Checkpoint,
     spare: list[str],
@@ -298,6 +292,6 @@ def _store(value: ir.Value, array: Array) -> None:
         node.attributes["value"] = ir.AttrTensor("value", tensor)
 
 
-def _some(names: Iterable[str]) -> str:
+def _some_names(names: Iterable[str]) -> str:
     first = [f"'{name}'" for name, _ in zip(names, range(3), strict=False)]
     return f"names such as {', '.join(first)}" if first else "no weights"

@@ -14,7 +14,7 @@ from normfold.runtime.layer.conventions import CONVENTIONS
 
 
 @dataclass(frozen=True)
-class Framework:
+class Naming:
     """What a framework calls a norm's tensors, and its defaults."""
 
     name: str
@@ -30,28 +30,26 @@ def _epsilon(convention: str) -> float:
     return CONVENTIONS[convention].epsilon
 
 
-FRAMEWORKS = (
-    Framework("PyTorch", "weight", "bias", "running_mean", "running_var", _epsilon("pytorch")),
-    Framework(
+NAMINGS = (
+    Naming("PyTorch", "weight", "bias", "running_mean", "running_var", _epsilon("pytorch")),
+    Naming(
         "Gluon and Turi Create", "gamma", "beta", "running_mean", "running_var", _epsilon("gluon")
     ),
-    Framework("Keras", "gamma", "beta", "moving_mean", "moving_variance", _epsilon("keras"), True),
+    Naming("Keras", "gamma", "beta", "moving_mean", "moving_variance", _epsilon("keras"), True),
     # Its "running_std" is a variance.
-    Framework("Keras 1", "gamma", "beta", "running_mean", "running_std", _epsilon("keras"), True),
-    Framework("MXNet", "gamma", "beta", "moving_mean", "moving_var", _epsilon("mxnet")),
-    Framework("Chainer", "gamma", "beta", "avg_mean", "avg_var", 2e-5),
-    Framework(
-        "Darknet", "scales", "biases", "rolling_mean", "rolling_variance", _epsilon("darknet")
-    ),
-    Framework("Paddle", "weight", "bias", "_mean", "_variance", _epsilon("paddle")),
-    Framework("Paddle", "scale", "offset", "mean", "variance", _epsilon("paddle")),
-    Framework("Core ML", "gamma", "beta", "mean", "variance", _epsilon("turi")),
-    Framework("Flax", "scale", "bias", "mean", "var", _epsilon("flax"), True),
-    Framework("ONNX", "scale", "B", "mean", "var", _epsilon("onnx")),
+    Naming("Keras 1", "gamma", "beta", "running_mean", "running_std", _epsilon("keras"), True),
+    Naming("MXNet", "gamma", "beta", "moving_mean", "moving_var", _epsilon("mxnet")),
+    Naming("Chainer", "gamma", "beta", "avg_mean", "avg_var", 2e-5),
+    Naming("Darknet", "scales", "biases", "rolling_mean", "rolling_variance", _epsilon("darknet")),
+    Naming("Paddle", "weight", "bias", "_mean", "_variance", _epsilon("paddle")),
+    Naming("Paddle", "scale", "offset", "mean", "variance", _epsilon("paddle")),
+    Naming("Core ML", "gamma", "beta", "mean", "variance", _epsilon("turi")),
+    Naming("Flax", "scale", "bias", "mean", "var", _epsilon("flax"), True),
+    Naming("ONNX", "scale", "B", "mean", "var", _epsilon("onnx")),
 )
 
-_GAMMAS = tuple(dict.fromkeys(framework.gamma for framework in FRAMEWORKS))
-_BETAS = tuple(dict.fromkeys(framework.beta for framework in FRAMEWORKS))
+_GAMMAS = tuple(dict.fromkeys(framework.gamma for framework in NAMINGS))
+_BETAS = tuple(dict.fromkeys(framework.beta for framework in NAMINGS))
 
 # MXNet and Flax keep statistics apart from parameters; TensorFlow numbers its outputs.
 _DECORATION = re.compile(r"^(arg:|aux:)|(?<![^./])(params|batch_stats)[./]|:0$")
@@ -63,7 +61,7 @@ class NormKeys:
     """The names of one norm's tensors in a checkpoint; None for those that it does not have."""
 
     name: str
-    framework: Framework
+    framework: Naming
     gamma: str | None
     beta: str | None
     mean: str
@@ -90,7 +88,7 @@ def _is_vector(shape: tuple[int, ...]) -> bool:
 
 def _readings(plain: str, keys: dict[str, str]) -> Iterator[NormKeys]:
     """The norms that a tensor could be the mean of."""
-    for framework in FRAMEWORKS:
+    for framework in NAMINGS:
         prefix = plain.removesuffix(framework.mean)
         if prefix == plain or prefix[-1:] not in _SEPARATORS:
             continue

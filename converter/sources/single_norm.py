@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from normfold.converter.sources.checkpoints import StoredNorm, read_norm
+from normfold.converter.sources.checkpoints import StoredNorm, read_stored_norm
 from normfold.converter.sources.layer_export import norm_model
 from normfold.converter.sources.norm_names import NormKeys, find_norms
 from normfold.converter.sources.options import ImportOptions
@@ -25,7 +25,7 @@ def single_norm(
     norms = find_norms(checkpoint)
     if options.layer is None:
         raise _no_graph(checkpoint, norms)
-    norm, arrays = read_norm(checkpoint, _pick(options.layer, norms, checkpoint))
+    norm, arrays = read_stored_norm(checkpoint, _pick(options.layer, norms, checkpoint))
     if norm.faults:
         raise NormfoldError(
             f"Norm '{norm.name}' of '{checkpoint.path}' cannot be used: {'; '.join(norm.faults)}."

@@ -20,6 +20,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.values import OPSET
 
 Imported = tuple[ir.Model, Callable[[Tensors], dict[str, Array]]]
@@ -175,18 +176,16 @@ def _name_outputs(graph: ir.Graph, paths: Sequence[Sequence[Any]]) -> None:
         )
     taken = {value.name for value in (*graph.inputs, *graph.initializers.values())}
     taken |= {value.name for node in graph.all_nodes() for value in node.outputs}
+    build = Builder(graph, taken=taken)
     for place, path in enumerate(paths):
         words = [str(getattr(k, "key", getattr(k, "name", getattr(k, "idx", "")))) for k in path]
         name = "_".join(words) if words and not words[0].isdigit() else ""
         name = name or (f"output_{place}" if place else "output")
-        while name in taken:
+        while name in build.names:
             name += "_out"
-        taken.add(name)
         # A node of its own, since the value may be an input or be returned twice.
         result = graph.outputs[place]
-        graph.append(node := ir.node("Identity", [result], name=f"{name}.identity"))
-        named = graph.outputs[place] = node.outputs[0]
-        named.name, named.type, named.shape = name, result.type, result.shape
+        graph.outputs[place] = build.op("Identity", result, name=name, like=result)
 
 
 def _to_torch(array: Array) -> Any:

@@ -12,8 +12,6 @@ from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
 
-Sizes = Sequence[int | str | None]
-
 _SCANNED_VALUES = 1 << 20  # At a time, so that memory does not grow with the samples.
 
 
@@ -58,7 +56,7 @@ def _holds_bytes(rows: LazyRows) -> bool:
     return highest > 1
 
 
-def _matches(shape: Sequence[int], wanted: Sizes) -> bool:
+def _matches(shape: Sequence[int], wanted: Sequence[int | str | None]) -> bool:
     return len(shape) == len(wanted) and all(
         size == want or not isinstance(want, int) for size, want in zip(shape, wanted, strict=True)
     )
@@ -86,7 +84,7 @@ def _fit_axes(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
     )
 
 
-def _channel_order_advice(shape: tuple[int, ...], wanted: Sizes) -> str:
+def _channel_order_advice(shape: tuple[int, ...], wanted: Sequence[int | str | None]) -> str:
     for sample in (wanted[1:], wanted):
         if not 2 <= len(sample) <= len(shape) <= len(sample) + 1:
             continue

@@ -13,17 +13,17 @@ from normfold.runtime.samples.read import row_names
 
 
 @dataclass(frozen=True)
-class Batch:
+class Minibatch:
     """The first `fresh` samples are new. The rest fill a short last batch with earlier ones."""
 
     indices: Array
     fresh: int
 
 
-def batches(order: Array, size: int) -> Iterator[Batch]:
+def batches(order: Array, size: int) -> Iterator[Minibatch]:
     for start in range(0, len(order), size):
         indices = order.take(range(start, start + size), mode="wrap")
-        yield Batch(indices, min(size, len(order) - start))
+        yield Minibatch(indices, min(size, len(order) - start))
 
 
 class Dataset:

@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.graph.walk import backward_slice
 from normfold.runtime.training.chunks import stack_runs
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.executor import Call, Executor, Phase
-from normfold.runtime.training.gradients import differentiate, needed
+from normfold.runtime.training.gradients import differentiate
 from normfold.runtime.training.norms import Chooser, FusedNorm
 from normfold.runtime.training.parameters import is_norm
 from normfold.runtime.training.rules.layout import ROW_FACTORS
-from normfold.runtime.training.tape import Grads, Tape, attribute, operands, shape
+from normfold.runtime.training.tape import Grads, Tape, shape
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Network:
 
         self._output = graph.outputs[0] if trainable else None
         ends = list(graph.outputs) if trainable else [node.outputs[0] for node in norms]
-        nodes, inputs = needed(list(graph), ends), list(self._inputs.values())
+        nodes, inputs = backward_slice(list(graph), ends), list(self._inputs.values())
         if self._output is None:
             phases = [Phase(inputs, nodes, [])]
         else:
@@ -143,7 +145,7 @@ class Network:
                 f"Nothing can be trained: no gradient flows from output '{self._output.name}' "
                 "to a weight. Pick an output with logits by --target."
             )
-        return needed(order, results)
+        return backward_slice(order, results)
 
     def _scale_rows(self, values: Mapping[str, ir.Value], embeddings: Embeddings) -> None:
         """Counts span the whole batch, so they reach each chunk as a shared vector of factors."""

@@ -13,7 +13,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Rows
 from normfold.runtime.layer.kernels.optimizers import Optimizer
 from normfold.runtime.training.checkpoint import read_checkpoint, write_checkpoint
-from normfold.runtime.training.dataset import Batch, Dataset, batches
+from normfold.runtime.training.dataset import Dataset, Minibatch, batches
 from normfold.runtime.training.losses import Loss, Score
 from normfold.runtime.training.network import Network
 from normfold.runtime.training.norms import live, stored
@@ -145,7 +145,7 @@ class Trainer:
                     due = time.monotonic() + CHECKPOINT_SECONDS
                 progress(Progress(self.step, steps, epoch, finished, saving))
 
-    def take_step(self, batch: Batch) -> None:
+    def take_step(self, batch: Minibatch) -> None:
         network = self.network
         network.forward(self.data.read(batch.indices), live if self.live_statistics else stored)
         score, dy = self.loss(network.output, self.labels[batch.indices])

@@ -185,13 +185,13 @@ def test_a_model_file_has_no_use_for_layer(cli, fashion, tmp_path):
 def test_inspect_lists_norms_in_order_with_their_health(cli, tmp_path):
     statistics = {
         "n1": (MEAN, VARIANCE, "ok"),
-        "n2": (np.zeros(4), np.ones(4), "still the initial"),
-        "n3": (MEAN, VARIANCE * [1, 0, 1, 1], "never varied in channel 1"),
-        "n10": (MEAN, VARIANCE + 1e5, "beyond float16 in 4 channels"),
+        "n2": (np.zeros(4), np.ones(4), "as if never trained"),
+        "n3": (MEAN, VARIANCE * [1, 0, 1, 1], "below epsilon in channel 1"),
+        "n10": (MEAN, VARIANCE + 1e5, "beyond float16 in 4 of 4 channels"),
         "n11": (
             MEAN * [1, 1, np.nan, 1],
             VARIANCE,
-            "UNUSABLE: its mean is not finite in channel 2",
+            "UNUSABLE: its mean is NaN in channel 2",
         ),
         "n12": (MEAN, None, "UNUSABLE: its running_var is missing"),
     }

@@ -11,7 +11,7 @@ from small_models import oracle
 from normfold.converter.sources.checkpoints import (
     inspect_checkpoint,
     read_checkpoint,
-    read_norm,
+    read_stored_norm,
 )
 from normfold.converter.sources.norm_names import find_norms
 from normfold.runtime.base.errors import NormfoldError
@@ -91,7 +91,7 @@ def write_named(path):
 def test_each_vector_gets_its_role_and_each_norm_its_epsilon(tmp_path, write, name):
     checkpoint = read_checkpoint(write(tmp_path / name))
 
-    norms = [read_norm(checkpoint, keys) for keys in find_norms(checkpoint)]
+    norms = [read_stored_norm(checkpoint, keys) for keys in find_norms(checkpoint)]
 
     np.testing.assert_equal({n.name: (n.epsilon, arrays) for n, arrays in norms}, EXPECTED)
     assert all(n.epsilon_stored for n, _ in norms)
