@@ -7,19 +7,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from normfold.converter.jobs.adapt import AdaptReport as AdaptReport
+    from normfold.converter.jobs.adapt import adapt as adapt
     from normfold.converter.jobs.convert import convert as convert
-    from normfold.converter.jobs.tuning import adapt as adapt
-    from normfold.converter.jobs.tuning import train as train
+    from normfold.converter.jobs.train import TrainReport as TrainReport
+    from normfold.converter.jobs.train import train as train
     from normfold.converter.jobs.verify import verify as verify
     from normfold.converter.parity.results import Parity as Parity
     from normfold.converter.passes.interface.options import CoreMLOptions as CoreMLOptions
     from normfold.converter.passes.interface.options import ImageInput as ImageInput
     from normfold.converter.passes.interface.options import SizeRange as SizeRange
     from normfold.converter.pipeline.reports import ConversionReport as ConversionReport
+    from normfold.converter.pipeline.reports import OutputReport as OutputReport
     from normfold.converter.pipeline.reports import ParityError as ParityError
     from normfold.runtime.base.errors import NormfoldError as NormfoldError
     from normfold.runtime.engines.session import Session as Session
-    from normfold.runtime.engines.session import load as load
+    from normfold.runtime.engines.table import load as load
+    from normfold.runtime.graph.interface import TensorSpec as TensorSpec
     from normfold.runtime.graph.neurons import Neuron as Neuron
     from normfold.runtime.layer.kernels.gpu.wgsl import GpuArray as GpuArray
     from normfold.runtime.layer.kernels.optimizers import SGD as SGD
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Adam": "runtime.layer.kernels.optimizers",
+    "AdaptReport": "converter.jobs.adapt",
     "BatchNorm": "runtime.layer.layer",
     "BatchNormWeights": "runtime.layer.weights",
     "ConversionReport": "converter.pipeline.reports",
@@ -43,6 +48,7 @@ _HOMES = {
     "ImageOptions": "runtime.samples.options",
     "Neuron": "runtime.graph.neurons",
     "NormfoldError": "runtime.base.errors",
+    "OutputReport": "converter.pipeline.reports",
     "Parity": "converter.parity.results",
     "ParityError": "converter.pipeline.reports",
     "SGD": "runtime.layer.kernels.optimizers",
@@ -50,10 +56,12 @@ _HOMES = {
     "SizeRange": "converter.passes.interface.options",
     "State": "runtime.layer.state",
     "Statistics": "runtime.layer.state",
-    "adapt": "converter.jobs.tuning",
+    "TensorSpec": "runtime.graph.interface",
+    "TrainReport": "converter.jobs.train",
+    "adapt": "converter.jobs.adapt",
     "convert": "converter.jobs.convert",
-    "load": "runtime.engines.session",
-    "train": "converter.jobs.tuning",
+    "load": "runtime.engines.table",
+    "train": "converter.jobs.train",
     "verify": "converter.jobs.verify",
 }
 

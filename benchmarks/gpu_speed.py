@@ -17,7 +17,7 @@ import torch
 import torch._functorch.config
 
 import normfold
-from normfold.runtime.engines.providers import list_devices
+from normfold.converter.jobs.devices import list_devices
 
 SHAPES = [(64, 64, 112, 112), (64, 256, 56, 56), (64, 512, 28, 28), (64, 2048, 7, 7)]
 PASSES = ("inference", "training forward", "backward")

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from normfold.converter.jobs.tuning_job import Job, Saving
+from normfold.converter.jobs.tuning import Tuning
+from normfold.converter.pipeline.settings import Settings
 from normfold.runtime.training.losses import Loss
 from normfold.runtime.training.network import Network
 from normfold.runtime.training.norms import live, stored
@@ -29,7 +30,7 @@ BATCH = 4
 def with_normfold(path, x, labels):
     """The gradients by name, with live statistics and with frozen ones."""
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(path, [Path(folder, "unused.onnx")], {"x": x}, None, Saving())
+        job = Tuning(path, [Path(folder, "unused.onnx")], {"x": x}, Settings())
     parameters = job.parameters(weights=True)
     model = job.working_copy(parameters, ["y"])
     network = Network(model, parameters, job.data, BATCH, trainable=True)

@@ -1,6 +1,9 @@
 """The `normfold` command. A subcommand's module loads only when it is used."""
 
 import importlib
+import io
+import signal
+import sys
 from typing import Any
 
 import click
@@ -12,11 +15,22 @@ from normfold.runtime.formats.coreml.apple import skip_frameworks
 COMMANDS = ("convert", "verify", "run", "inspect", "bench", "adapt", "train", "devices")
 
 
-class Refusal(click.ClickException):
+class BadInput(click.ClickException):
     exit_code = 2
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+class Terminated(KeyboardInterrupt):
+    """A signal to stop, which unwinds as Ctrl-C does so that drafts are removed."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(number)
 
 
 class Commands(click.Group):
@@ -37,17 +51,17 @@ class Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except NormfoldError as error:
-            raise Refusal(str(error)) from error
-        except KeyboardInterrupt:  # Click would exit with 1, which means that parity failed.
+            raise BadInput(str(error)) from error
+        except KeyboardInterrupt as stop:  # Click would exit with 1, which means a failed check.
             click.echo("Interrupted.", err=True)
-            ctx.exit(130)
+            ctx.exit(128 + (stop.number if isinstance(stop, Terminated) else signal.SIGINT))
         except MemoryError as error:
-            raise Refusal("There is not enough memory for this model and its inputs.") from error
+            raise BadInput("There is not enough memory for this model and its inputs.") from error
         except Exception as error:
             if ctx.params["debug"]:
                 raise
             detail = " ".join(str(error).split())[:300]
-            raise Refusal(
+            raise BadInput(
                 f"normfold did not expect this {type(error).__name__}: {detail}. "
                 "`normfold --debug ...` shows where it arose."
             ) from error
@@ -66,4 +80,9 @@ def main(debug: bool) -> None:
 def start() -> None:
     """The console script: a process of our own, where coremltools need not import PyTorch."""
     skip_frameworks()
+    for name in ("SIGTERM", "SIGHUP"):  # Windows lacks the second, and nohup has it ignored.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console's code page may lack a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     main()

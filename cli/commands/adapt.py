@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from normfold.cli.commands.convert import show_conversion
-from normfold.cli.options.tuning import FRACTION, parity_exit, python_arguments, tuning_options
+from normfold.cli.options.common import FRACTION
+from normfold.cli.options.outputs import tuning_options
+from normfold.cli.show.conversion import parity_exit, show_conversion
 from normfold.cli.show.terminal import count, emit_json, progress, say, table, warn
 
 _MOST_NORMS = 5
@@ -25,11 +26,10 @@ def command(source: Path, outputs: tuple[Path, ...], as_json: bool, **flags: Any
 
     MODEL is an .onnx, .mlpackage or .mlmodel file whose norms are not yet folded.
     """
-    arguments = python_arguments(flags)
-    from normfold.converter.jobs.tuning import adapt
+    from normfold.converter.jobs.adapt import adapt
 
     with parity_exit(as_json), progress("Adapting") as advance:
-        report = adapt(source, *outputs, progress=advance, **arguments)
+        report = adapt(source, *outputs, progress=advance, **flags)
     if as_json:
         emit_json(report)
     else:

@@ -7,7 +7,7 @@ import click
 
 from normfold.cli.options.common import PATH, device_option, shape_option
 from normfold.cli.options.samples import sample_options
-from normfold.cli.show.terminal import emit_json, json_option, plain, progress, say, table, warn
+from normfold.cli.show.terminal import emit_json, json_option, progress, say, table, warn
 
 
 @click.command("bench")
@@ -27,19 +27,12 @@ def command(models: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
     """Time models side by side: load, median and p90 latency."""
     from normfold.cli.show.placement import show_placement
     from normfold.converter.jobs.bench import time_models
-    from normfold.runtime.engines.coreml.placement import placement
-    from normfold.runtime.formats.table import is_coreml, read_model
     from normfold.runtime.graph.interface import format_shape
 
     with progress("Timing") as advance:
         timings = time_models(models, progress=advance, **settings)
-    placements = {
-        t.model: placement(t.model, read_model(t.model), settings["device"])
-        for t in timings
-        if is_coreml(t.model) and not t.emulated
-    }
     if as_json:
-        emit_json({"models": [plain(t) | {"placement": placements.get(t.model)} for t in timings]})
+        emit_json({"models": timings})
     else:
         rows = (
             (
@@ -54,9 +47,10 @@ def command(models: tuple[Path, ...], as_json: bool, **settings: Any) -> None:
             for t in timings
         )
         table(("model", "input", "load ms", "median ms", "p90 ms", "speed", "engine"), rows)
-        for path, placed in placements.items():
-            say(f"{path}:")
-            show_placement(placed)
+        for timing in timings:
+            if timing.placement is not None:
+                say(f"{timing.model}:")
+                show_placement(timing.placement)
     if any(timing.emulated for timing in timings):
         warn("An emulated time says nothing about the model's speed on an Apple device.")
     if len({tuple(timing.shapes.values()) for timing in timings}) > 1:

@@ -9,7 +9,7 @@ from normfold.cli.show.terminal import emit_json, json_option, table
 @json_option
 def command(as_json: bool) -> None:
     """List what this machine can run, and why the rest cannot."""
-    from normfold.runtime.engines.providers import list_devices
+    from normfold.converter.jobs.devices import list_devices
 
     devices = list_devices()
     if as_json:

@@ -13,15 +13,13 @@ if TYPE_CHECKING:
     from normfold.converter.jobs.inspect import Inspection
     from normfold.runtime.graph.interface import TensorSpec
 
-_FORMATS = {"onnx": "ONNX", "coreml": "Core ML", "pt2": "torch.export"}
-
 
 @click.command("inspect")
 @click.argument("model", type=PATH)
 @shape_option("Fix an input's sizes.")
 @click.option("--trust", is_flag=True, help="Load a .pt2 file, which can run any code.")
 @json_option
-def command(model: Path, shapes: dict[str, tuple[int, ...]], trust: bool, as_json: bool) -> None:
+def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json: bool) -> None:
     """Show a model's inputs, outputs and ops, and what folding would do.
 
     MODEL is an .onnx, .mlpackage, .mlmodel or .pt2 file, or a checkpoint.
@@ -29,16 +27,18 @@ def command(model: Path, shapes: dict[str, tuple[int, ...]], trust: bool, as_jso
     from normfold.cli.show.placement import show_placement
     from normfold.converter.jobs.inspect import inspect
     from normfold.converter.sources.checkpoints import is_checkpoint
+    from normfold.runtime.formats.table import FORMATS
 
     if is_checkpoint(model):
         show_checkpoint(model, as_json)
         return
-    report = inspect(model, shapes, trust)
+    report = inspect(model, shape, trust)
     if as_json:
         emit_json(report)
         return
     opset = "" if report.opset is None else f", opset {report.opset}"
-    say(f"{model}: {_FORMATS[report.format]}{opset}, {count(report.parameters, 'parameter')}")
+    kind = FORMATS[report.format].title if report.format in FORMATS else "torch.export"
+    say(f"{model}: {kind}{opset}, {count(report.parameters, 'parameter')}")
     for title, specs in (("Inputs", report.inputs), ("Outputs", report.outputs)):
         say(f"{title}:")
         for spec in specs:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from normfold.cli.commands.convert import show_conversion
-from normfold.cli.options.common import PATH
-from normfold.cli.options.tuning import FRACTION, parity_exit, python_arguments, tuning_options
+from normfold.cli.options.common import FRACTION, PATH
+from normfold.cli.options.outputs import tuning_options
+from normfold.cli.show.conversion import parity_exit, show_conversion
 from normfold.cli.show.terminal import count, emit_json, progress, say, warn
 
 if TYPE_CHECKING:
@@ -64,8 +64,7 @@ def command(
 
     MODEL is an .onnx, .mlpackage or .mlmodel file.
     """
-    arguments = python_arguments(flags)
-    from normfold.converter.jobs.tuning import train
+    from normfold.converter.jobs.train import train
     from normfold.runtime.layer.kernels.optimizers import SGD, Adam
 
     settings = {"weight_decay": weight_decay, "gradient_clipping": clip}
@@ -73,7 +72,7 @@ def command(
         settings["momentum" if optimizer == "sgd" else "beta1"] = momentum
     chosen = SGD(**settings) if optimizer == "sgd" else Adam(**settings)
     with _reporting(flags["resume"]) as advance, parity_exit(as_json):
-        report = train(source, *outputs, optimizer=chosen, progress=advance, **arguments)
+        report = train(source, *outputs, optimizer=chosen, progress=advance, **flags)
     if as_json:
         emit_json(report)
     else:

@@ -17,6 +17,7 @@ from normfold.runtime.base.errors import NormfoldError
 @click.argument("candidate", type=PATH, required=False)
 @sample_options
 @click.option("--expected", type=PATH, help="Outputs recorded for --inputs, as the reference.")
+@click.option("--partial", is_flag=True, help="Let --expected cover only some of the outputs.")
 @click.option("--tolerance", type=float, help="[default: 1e-4 in float32, 2e-2 in float16]")
 @click.option("--layers", is_flag=True, help="Compare layer by layer, even if the outputs pass.")
 @click.option("--report", type=PATH, help="Also write an HTML page. Implies --layers.")
@@ -28,7 +29,6 @@ def command(
     candidate: Path | None,
     layers: bool,
     report: Path | None,
-    shapes: dict[str, tuple[int, ...]],
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -37,17 +37,18 @@ def command(
     With --expected, give one model only.
     """
     from normfold.converter.jobs.verify import verify
+    from normfold.converter.pipeline.outputs import files_read
     from normfold.runtime.base.files import check_output
 
     if report is not None:
         if report.suffix.lower() not in (".html", ".htm"):
             raise NormfoldError(f"Cannot write {report}: the name must end in .html.")
-        check_output(report, [reference, candidate, *settings.values()])
+        check_output(
+            report, files_read([reference, candidate], [settings["inputs"], settings["expected"]])
+        )
         layers |= candidate is not None
     with progress("Comparing") as advance:
-        parity = verify(
-            reference, candidate, layers=layers, shape=shapes, progress=advance, **settings
-        )
+        parity = verify(reference, candidate, layers=layers, progress=advance, **settings)
     if not parity.checked:
         raise NormfoldError(f"Not checked. {parity.notes[0]}")
     if report is not None:

@@ -1,13 +1,10 @@
 """`--inputs`, and the flags that say how images become numbers."""
 
-import functools
-import re
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
+from normfold.cli.options.common import PATH, option_group, parse_sizes
 from normfold.runtime.samples.options import ImageOptions
 
 
@@ -26,16 +23,22 @@ def _number(text: str) -> float:
     return numbers[0]
 
 
-def _size(text: str) -> int | tuple[int, int]:
-    if (match := re.fullmatch(r"\s*(\d{1,9})\s*(?:[,xX×]\s*(\d{1,9})\s*)?", text)) is None:
+def _size(text: str) -> int | tuple[int, ...]:
+    name, sizes = parse_sizes(text, "256 or 224,224")
+    if name or len(sizes) > 2:
         raise click.BadParameter(f"'{text}' is not a size, such as 256 or 224,224.")
-    return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
+    return sizes[0][0] if len(sizes) == 1 else (sizes[0][0], sizes[1][0])
 
 
-_OPTIONS = (
+def _gather(flags: dict[str, Any]) -> None:
+    names = ("resize", "scale", "mean", "std", "bgr")
+    flags["images"] = ImageOptions(**{name: flags.pop(name) for name in names})
+
+
+sample_options = option_group(
     click.option(
         "--inputs",
-        type=click.Path(path_type=Path),
+        type=PATH,
         help="Samples: a .npz, a .npy, an image, or a folder of them.",
     ),
     click.option(
@@ -54,17 +57,5 @@ _OPTIONS = (
     click.option("--mean", type=parse_numbers, metavar="R,G,B", help="Then subtract this."),
     click.option("--std", type=parse_numbers, metavar="R,G,B", help="Then divide by this."),
     click.option("--bgr", is_flag=True, help="Feed images as blue, green, red, like OpenCV."),
+    gather=_gather,
 )
-
-
-def sample_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags to a command, which gets `inputs: Path | None` and `images: ImageOptions`."""
-
-    @functools.wraps(command)
-    def gathered(**arguments: Any) -> None:
-        flags = {name: arguments.pop(name) for name in ("resize", "scale", "mean", "std", "bgr")}
-        command(images=ImageOptions(**flags), **arguments)
-
-    for option in reversed(_OPTIONS):
-        gathered = option(gathered)
-    return gathered

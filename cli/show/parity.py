@@ -17,11 +17,11 @@ def number(value: float) -> str:
     return f"{value:.1e}" if math.isfinite(value) else "-" if math.isnan(value) else "inf"
 
 
-def headline(parity: "Parity") -> str:
+def headline(parity: "Parity", failed: str = "FAILED") -> str:
     if not parity.checked:
         return "not checked"
     samples = count(parity.samples, "generated sample" if parity.generated_inputs else "sample")
-    return f"{'passed' if parity.passed else 'FAILED'} on {samples} ({parity.engine})"
+    return f"{'passed' if parity.passed else failed} on {samples} ({parity.engine})"
 
 
 def agreement(output: "OutputParity") -> str:
@@ -52,7 +52,7 @@ def divergence_lines(first: "Divergence") -> list[str]:
     return lines
 
 
-def _telling(layers: list["LayerParity"]) -> list["LayerParity"]:
+def _layers_to_show(layers: list["LayerParity"]) -> list["LayerParity"]:
     """Those that diverge, or else those that make the most error, in the network's order."""
     if diverging := [layer for layer in layers if layer.diverges]:
         return diverging[:_MOST_LAYERS]
@@ -61,8 +61,8 @@ def _telling(layers: list["LayerParity"]) -> list["LayerParity"]:
     return [layer for layer in layers if layer in top]
 
 
-def show_parity(parity: "Parity", indent: str = "", verdict: str | None = None) -> None:
-    say(f"{indent}Parity: {verdict or headline(parity)}")
+def show_parity(parity: "Parity", indent: str = "", failed: str = "FAILED") -> None:
+    say(f"{indent}Parity: {headline(parity, failed)}")
     outputs = sorted(parity.outputs, key=lambda output: output.passed)
     for output in outputs[:_MOST_OUTPUTS]:
         say(f"{indent}  {_output_line(output)}")
@@ -77,7 +77,7 @@ def show_parity(parity: "Parity", indent: str = "", verdict: str | None = None) 
                 layer.op,
                 *map(number, (layer.local_error, layer.limit, layer.error)),
             )
-            for layer in _telling(parity.layers)
+            for layer in _layers_to_show(parity.layers)
         ]
         if rows:
             table((indent + "node", "op", "error made here", "limit", "error so far"), rows)

@@ -57,7 +57,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("h") else "s")
+    return f"{number:,} {noun}" + (
+        "" if number == 1 else "es" if noun.endswith(("nch", "tch", "s")) else "s"
+    )
 
 
 def file_size(size: int) -> str:

@@ -9,8 +9,10 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Progress
-from normfold.runtime.engines.session import Session, load
-from normfold.runtime.formats.table import is_coreml, read_model
+from normfold.runtime.engines.coreml.placement import Placement
+from normfold.runtime.engines.session import Session
+from normfold.runtime.engines.table import engine_for, load
+from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.shape_limits import usual_shapes
 from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
 from normfold.runtime.samples.batching import plan
@@ -33,6 +35,7 @@ class Timing:
     median_ms: float
     p90_ms: float
     speedup: float
+    placement: Placement | None
 
 
 def time_models(
@@ -43,7 +46,7 @@ def time_models(
     runs: int,
     inputs: SampleSource | None,
     images: ImageOptions,
-    shapes: Shapes,
+    shape: Shapes,
     progress: Progress,
 ) -> list[Timing]:
     """The models take turns, a few runs at a time, so that all meet the same conditions."""
@@ -52,7 +55,7 @@ def time_models(
         start = time.perf_counter()
         sessions.append(load(path, device, threads=threads))
         loads.append(time.perf_counter() - start)
-        feeds.append(_one_run(path, sessions[-1], inputs, images, shapes))
+        feeds.append(_one_run(path, sessions[-1], inputs, images, shape))
     times: list[list[float]] = [[] for _ in paths]
     for done in range(0, runs, _BLOCK):
         for session, feed, record in zip(sessions, feeds, times, strict=True):
@@ -72,6 +75,7 @@ def time_models(
             1000 * float(np.median(record)),
             1000 * float(np.percentile(record, 90)),
             float(np.median(times[0]) / np.median(record)),
+            _placement(path, session, device),
         )
         for path, session, feed, loaded, record in zip(
             paths, sessions, feeds, loads, times, strict=True
@@ -79,12 +83,17 @@ def time_models(
     ]
 
 
+def _placement(path: Path, session: Session, device: str) -> Placement | None:
+    find = engine_for(path).placement
+    return None if find is None or session.emulated else find(path, read_model(path), device)
+
+
 def _one_run(
     path: Path, session: Session, inputs: SampleSource | None, images: ImageOptions, shapes: Shapes
 ) -> dict[str, Array]:
     if inputs is not None:
         return plan(session.inputs, read_samples(inputs, session.inputs, images), 1).batch(0).feeds
-    usual = usual_shapes(read_model(path)) if is_coreml(path) else {}
+    usual = usual_shapes(read_model(path))
     chosen = usual | resolve_shapes(shapes, session.inputs)
     specs = [with_sizes(spec, chosen.get(spec.name)) for spec in session.inputs]
     if not (found := generate(specs, session.run, batch=1)):

@@ -11,8 +11,9 @@ from normfold.converter.passes.fold.fold import fold
 from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
-from normfold.runtime.engines.coreml.placement import Placement, placement
-from normfold.runtime.formats.table import is_coreml
+from normfold.runtime.engines.coreml.placement import Placement, forecast_placement
+from normfold.runtime.engines.table import engine_for
+from normfold.runtime.formats.table import format_of
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.graph.shapes import Shapes, resolve_shapes
 from normfold.runtime.graph.values import weights
@@ -39,19 +40,18 @@ class Inspection:
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
     """Fold a model in memory and report on it. Nothing is written."""
     model = open_source(path, ImportOptions(trust=trust), {}).model
-    coreml = is_coreml(path)
-    opset = None if coreml else model.graph.opset_imports.get("")
+    engine, opset = engine_for(path), model.graph.opset_imports.get("")
     ops = _count_ops(model)
-    # A Core ML file runs as it was saved; any other would be folded first.
-    saved = placement(path, model) if coreml else None
+    # A file for an app runs as it was saved; any other would be folded first.
+    saved = None if engine.placement is None else engine.placement(path, model, "auto")
     canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
     inputs, outputs = input_specs(model), output_specs(model)
     parameters = sum(tensor.size for tensor in weights(model))
     report = fold(model)
     return Inspection(
         path,
-        "coreml" if coreml else "pt2" if path.suffix.lower() == ".pt2" else "onnx",
-        opset,
+        "pt2" if path.suffix.lower() == ".pt2" else format_of(path).name,
+        None if saved else opset,
         inputs,
         outputs,
         class_names(model),
@@ -60,7 +60,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         _count_ops(model),
         report.norms,
         report.merged_branches,
-        saved or placement(path, model),
+        saved or forecast_placement(model),
     )
 
 

@@ -1,316 +1,156 @@
-"""`adapt` and `train`: fitting a saved model to new data, without its framework."""
+"""What `adapt` and `train` share: opening a model and its samples, and writing the result."""
 
-import hashlib
-import math
-import os
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, get_args
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
-from normfold.converter.jobs.tuning_job import Job, Saving
-from normfold.converter.pipeline.reports import ConversionReport, Precision
+from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.pipeline.export import export
+from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
+from normfold.converter.pipeline.passes import prepare
+from normfold.converter.pipeline.reports import ConversionReport
+from normfold.converter.pipeline.settings import Settings
+from normfold.converter.sources.source import Source
+from normfold.converter.targets.table import target_for
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.files import StrPath, check_output
-from normfold.runtime.base.types import REAL, Array, Rows
-from normfold.runtime.graph.interface import class_names, output_specs
-from normfold.runtime.graph.shapes import ShapeArgument
-from normfold.runtime.layer.kernels.optimizers import SGD, Adam, Optimizer
-from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import SampleSource, read_labels
-from normfold.runtime.training.adaptation import Movement, measure
-from normfold.runtime.training.checkpoint import read_header
-from normfold.runtime.training.dataset import Dataset, batches
-from normfold.runtime.training.losses import Head, Loss, LossName, choose_loss, expose_logits
-from normfold.runtime.training.network import Embeddings, Network
-from normfold.runtime.training.tape import shape as shape_of
-from normfold.runtime.training.trainer import DivergedError, Epoch, Progress, Trainer
+from normfold.runtime.base.files import StrPath
+from normfold.runtime.base.types import Array
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.table import read_model
+from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
+from normfold.runtime.graph.interface import class_names, input_specs
+from normfold.runtime.graph.shapes import as_shapes
+from normfold.runtime.graph.values import constant, initializer_to_input, label
+from normfold.runtime.samples.read import SampleSource, read_samples
+from normfold.runtime.samples.rows import LazyRows
+from normfold.runtime.training.buffers import return_freed_memory
+from normfold.runtime.training.dataset import Dataset
+from normfold.runtime.training.parameters import is_norm, own_norms, own_weights, store
+from normfold.runtime.training.tape import operands
 
-FEW_SAMPLES = 32
-
-
-@dataclass(frozen=True)
-class AdaptReport:
-    """`norms` starts with those that moved most."""
-
-    samples: int
-    blend: float
-    norms: list[Movement]
-    conversion: ConversionReport
+CHECKED_SAMPLES = 16
+RANGED_SAMPLES = 256
+"""Float16 output is checked on more samples, since they also give its ranges."""
 
 
-@dataclass(frozen=True)
-class TrainReport:
-    """`parameters` counts the numbers that were trained; `resumed_at` is a step."""
+class Tuning:
+    """`model` keeps the source's interface and types; the work is done on copies of it."""
 
-    samples: int
-    validation_samples: int
-    parameters: int
-    batch_size: int
-    steps: int
-    resumed_at: int | None
-    epochs: list[Epoch]
-    conversion: ConversionReport
+    def __init__(
+        self, source: StrPath, outputs: Sequence[StrPath], inputs: SampleSource, settings: Settings
+    ) -> None:
+        self.source, self.paths = Path(source), output_paths(outputs)
+        self.model = read_model(source)
+        self.files = files_read([source], [inputs], [self.model])
+        self.classes = settings.app.classes or class_names(self.model)
+        if not any(target_for(path).for_apps for path in self.paths):
+            # Class names also label the samples, so they are of use with any output.
+            settings = replace(settings, coreml=replace(settings.app, classes=None))
+        self._settings = settings
+        planned = self._plan(self.paths)
+        canonicalise(self.model, as_shapes(planned[0].settings.shape))
+        for output in planned:  # What a format refuses is known before the work.
+            prepare(self.model.clone(), output)
+        if settings.precision == "fp32":
+            retype(self.model, TO_FLOAT32)
 
-
-def adapt(
-    source: StrPath,
-    *outputs: StrPath,
-    inputs: SampleSource,
-    blend: float = 0.0,
-    batch_size: int = 64,
-    seed: int = 0,
-    images: ImageOptions | None = None,
-    shape: ShapeArgument | None = None,
-    precision: Precision | None = None,
-    keep_norms: bool = False,
-    check: bool = True,
-    progress: Callable[[int, int], None] | None = None,
-) -> AdaptReport:
-    """Measure every norm's mean and biased variance on unlabelled `inputs`, and save the model.
-
-    `blend` is the share of the old statistics to keep. ONNX outputs always keep their norms, and
-    Core ML outputs with `keep_norms`.
-    """
-    _require_whole(1, batch_size=batch_size)
-    _require_whole(0, seed=seed)
-    _require_fraction(blend=blend)
-    job = Job(source, outputs, inputs, images, Saving(shape, precision, keep_norms, check))
-    job.require_norms()
-    data, parameters = job.data, job.parameters(weights=False)
-    model = job.working_copy(parameters, [str(node.outputs[0].name) for node in job.norms])
-    size = data.batch_size(batch_size, data.count)
-    network = Network(model, parameters, data, size, trainable=False)
-    moved = measure(network, data, blend, seed, progress or (lambda done, total: None))
-    if data.count < FEW_SAMPLES and not blend:
-        job.warnings.append(
-            f"The statistics of fewer than {FEW_SAMPLES} samples are noisy. Give more, or keep "
-            "part of the old ones, as with --blend 0.5."
-        )
-    tuned = network.parameters
-    del network, model  # Their buffers and sessions would add to the check's.
-    return AdaptReport(data.count, blend, moved, job.write(tuned))
-
-
-def train(
-    source: StrPath,
-    *outputs: StrPath,
-    inputs: SampleSource,
-    labels: str | ArrayLike | None = None,
-    params: Literal["norms", "all"] = "norms",
-    epochs: int = 3,
-    lr: float | None = None,
-    optimizer: Optimizer | None = None,
-    batch_size: int = 64,
-    seed: int = 0,
-    loss: LossName = "cross-entropy",
-    loss_weight: float = 1.0,
-    target: str | None = None,
-    statistics: Literal["live", "frozen"] = "live",
-    validation: float = 0.0,
-    padding_index: Mapping[str, int] | None = None,
-    scale_by_frequency: Collection[str] = (),
-    checkpoint: StrPath | None = None,
-    checkpoint_every: int | None = None,
-    resume: bool = False,
-    images: ImageOptions | None = None,
-    shape: ShapeArgument | None = None,
-    precision: Precision | None = None,
-    keep_norms: bool = False,
-    check: bool = True,
-    progress: Callable[[Progress], None] | None = None,
-) -> TrainReport:
-    """Fine-tune gamma and beta, or all weights, on labelled `inputs`, and save the model.
-
-    `labels` is an array or its key in `inputs`; a folder of class folders needs neither. `lr`
-    replaces the rate of `optimizer`, which is `Adam()` by default. `target` names the tensor that
-    the loss is taken of. `padding_index` and `scale_by_frequency` name embedding weights.
-
-    Checkpoints go to `checkpoint`, or else beside the first output until the run succeeds. If the
-    loss stops being finite, the last good state is saved and `NormfoldError` raised.
-    """
-    _require_whole(1, epochs=epochs, batch_size=batch_size)
-    _require_whole(1, checkpoint_every=1 if checkpoint_every is None else checkpoint_every)
-    _require_whole(0, seed=seed)
-    _require_fraction(validation=validation)
-    _require_choice("params", params, ("norms", "all"))
-    _require_choice("statistics", statistics, ("live", "frozen"))
-    _require_choice("loss", loss, get_args(LossName))
-    if not (isinstance(loss_weight, REAL) and 0 < loss_weight < math.inf):
-        raise NormfoldError(f"loss_weight must be finite and above 0, got {loss_weight!r}.")
-    if not isinstance(optimizer := optimizer or Adam(), SGD | Adam):
-        raise NormfoldError(f"optimizer must be SGD(...) or Adam(...), got {optimizer!r}.")
-    optimizer = optimizer if lr is None else replace(optimizer, learning_rate=lr)
-    scaled = [scale_by_frequency] if isinstance(scale_by_frequency, str) else scale_by_frequency
-    embeddings = Embeddings({k: int(v) for k, v in (padding_index or {}).items()}, sorted(scaled))
-
-    job = Job(source, outputs, inputs, images, Saving(shape, precision, keep_norms, check))
-    if params == "norms":
-        job.require_norms()
-    path = _checkpoint_path(job, checkpoint, resume)
-    data, targets = job.data, _labels(job, inputs, labels)
-    parameters, target = job.parameters(params == "all"), _target(job.model, target, labels)
-    model = job.working_copy(parameters, [target])
-    measured = _loss(model, data, targets, loss, float(loss_weight))
-    training, held_out = _split(data.count, validation, seed)
-    size = data.batch_size(batch_size, len(training))
-    network = Network(model, parameters, data, size, trainable=True, embeddings=embeddings)
-    live = statistics == "live"
-    trainer = Trainer(network, data, targets, measured, optimizer, training, held_out, seed, live)
-
-    identity = {
-        "model": _model_digest(job.model),
-        "samples": _checked_digest(data, targets, measured, size),
-        **{"params": params, "target": target, "loss": loss, "loss_weight": float(loss_weight)},
-        **{"optimizer": type(optimizer).__name__, **asdict(optimizer), **asdict(embeddings)},
-        **{"batch_size": int(size), "seed": int(seed), "statistics": statistics},
-        "validation_samples": len(held_out),
-    }
-    del parameters
-    job.store(network.parameters)  # Frees the weights as they were read.
-    if resume:
-        trainer.resume(path, identity)
-        if trainer.step > epochs * trainer.steps_per_epoch:
-            raise NormfoldError(f"'{path}' is already past epoch {epochs}. Give more --epochs.")
-    resumed_at, failure = trainer.step if resume else None, None
-    try:
-        trainer.run(
-            epochs, partial(trainer.save, path, identity), checkpoint_every, progress or _ignore
-        )
-    except DivergedError as error:
-        failure = str(error)
-    if failure is None and trainer.loss_rose:
-        job.warnings.append("The loss rose during training. Try a lower --lr.")
-
-    history, steps = trainer.history, trainer.step
-    tuned, trained = network.parameters, network.weights.size
-    del trainer, network, model  # Their buffers and sessions would add to the check's.
-    if failure is not None:
-        raise DivergedError(f"{failure} {_rescue(job, tuned)} Try a lower --lr, or --clip.")
-    conversion = job.write(tuned)
-    if checkpoint is None:
-        path.unlink(missing_ok=True)
-    return TrainReport(
-        len(training), len(held_out), trained, size, steps, resumed_at, history, conversion
-    )
-
-
-def _ignore(progress: Progress) -> None:
-    pass
-
-
-def _rescue(job: Job, parameters: Mapping[str, Array]) -> str:
-    try:
-        job.write(parameters)
-    except NormfoldError as error:
-        return f"The last good state could not be saved: {error}"
-    return f"The last good state is in {' and '.join(map(str, job.paths))}."
-
-
-def _require_whole(least: int, **settings: object) -> None:
-    for name, value in settings.items():
-        if not isinstance(value, int | np.integer) or int(value) < least:
-            raise NormfoldError(
-                f"{name} must be a whole number of at least {least}, got {value!r}."
+        self.norms = own_norms(self.model.graph)
+        everywhere = (node for graph in self.model.graphs() for node in graph if is_norm(node))
+        self._skipped = [label(node) for node in everywhere if node not in self.norms]
+        self.warnings = []
+        if self._skipped:
+            self.warnings.append(
+                f"{len(self._skipped)} of the norms, such as '{self._skipped[0]}', stay as they "
+                "are: they use no stored statistics, or lie inside a branch or loop."
             )
+        specs = input_specs(self.model)
+        self.data = Dataset(specs, read_samples(inputs, specs, settings.images))
 
+    def _plan(self, paths: Sequence[Path]) -> list[Output]:
+        """A file that is not for an app keeps its norms, so that it can be tuned again."""
+        settings = replace(self._settings, images=None)  # The samples are preprocessed by then.
+        return [
+            output
+            if output.target.for_apps
+            else replace(output, settings=replace(output.settings, keep_norms=True))
+            for output in plan_outputs(paths, settings, self.model, self.files)
+        ]
 
-def _require_fraction(**settings: float) -> None:
-    for name, value in settings.items():
-        if not (isinstance(value, REAL) and 0 <= value < 1):
-            raise NormfoldError(f"{name} must be at least 0 and below 1, got {value!r}.")
+    def require_norms(self) -> None:
+        if self.norms:
+            return
+        if self._skipped:
+            raise NormfoldError(f"No norm of '{self.source}' can be tuned. {self.warnings[0]}")
+        raise NormfoldError(
+            f"'{self.source}' has no batch norms: if it had any, they are already folded. Use the "
+            "model from before folding (`normfold convert --keep-norms` keeps them), or "
+            "`normfold train --params all` with labelled samples."
+        )
 
+    def parameters(self, weights: bool) -> dict[str, Array]:
+        """The norms' vectors and, with `weights`, all other weights, by name."""
+        values = [value for node in self.norms for value in operands(node)[1:]]
+        values += own_weights(self.model.graph) if weights else []
+        arrays = {str(value.name): constant(value) for value in values}
+        return {name: array for name, array in arrays.items() if array is not None}
 
-def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise NormfoldError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}.")
+    def working_copy(self, parameters: Mapping[str, Array], outputs: Sequence[str]) -> ir.Model:
+        """A float32 model of fixed shapes that computes the named tensors and no more.
 
+        Its parameters are inputs, so that none is folded away as a constant.
+        """
+        model = self.model.clone()
+        graph = model.graph
+        for name in parameters:
+            initializer_to_input(graph, name)
+        known = {value.name: value for node in graph for value in node.outputs}
+        graph.outputs[:] = [known[name] for name in outputs]
+        for value in graph.outputs:
+            value.shape = None
+        retype(model, TO_FLOAT32)
+        canonicalise(model, self.data.shapes)
 
-def _checkpoint_path(job: Job, given: StrPath | None, resume: bool) -> Path:
-    path = Path(f"{job.paths[0]}.checkpoint" if given is None else given)
-    check_output(path, job.files)
-    if any(path.resolve().is_relative_to(output.resolve()) for output in job.paths):
-        raise NormfoldError(f"The checkpoint {path} is also an output. Choose another name.")
-    if resume and not path.exists():
-        raise NormfoldError(f"There is no checkpoint at '{path}'. Start without --resume.")
-    if resume or (given is not None and path.exists()):
-        read_header(path)  # Never write over a file of another kind.
-    return path
+        made = (value for node in graph for value in node.outputs if value.name)
+        if vague := [v for v in made if v.shape is None or not v.shape.is_static()]:
+            # Where inference cannot tell, one run does.
+            feeds = {**self.data.first_run, **parameters}
+            feeds = {s.name: feeds[s.name].astype(s.dtype) for s in input_specs(model)}
+            found = exact_runner(model, extra_outputs=[str(v.name) for v in vague])(feeds)
+            for value in vague:
+                if isinstance(array := found[str(value.name)], np.ndarray):
+                    value.shape = ir.Shape(array.shape)
+                    value.dtype = ir.DataType.from_numpy(array.dtype)
+        return model
 
+    def store(self, parameters: Mapping[str, Array]) -> None:
+        store(self.model.graph, parameters)
+        return_freed_memory()
 
-def _labels(job: Job, inputs: SampleSource, labels: str | ArrayLike | None) -> Rows:
-    if labels is None and not (isinstance(inputs, str | os.PathLike) and Path(inputs).is_dir()):
-        raise NormfoldError("Name the array of --inputs that holds the labels, with --labels.")
-    if labels is None or isinstance(labels, str):
-        rows, _ = read_labels(inputs, labels, class_names(job.model))
-    else:
-        rows, _ = read_labels({"labels": labels}, "labels")
-    if rows.shape[0] != job.data.count:
-        raise NormfoldError(f"There are {job.data.count} samples but {rows.shape[0]} labels.")
-    return rows
+    def write(
+        self, parameters: Mapping[str, Array], paths: Sequence[Path] | None = None
+    ) -> ConversionReport:
+        """Save the model with these parameters, and check each file against it on some samples.
 
+        `paths` replace the job's outputs.
+        """
+        self.store(parameters)
+        outputs = self._plan(paths or self.paths)
+        half = uses_half(self.model) or any(output.half for output in outputs)
+        samples = self._some_samples(RANGED_SAMPLES if half else CHECKED_SAMPLES)
+        report = export(Source(self.model.clone()), outputs, samples)
+        report.warnings[:0] = self.warnings
+        return report
 
-def _target(model: ir.Model, given: str | None, labels: object) -> str:
-    pairs = zip(model.graph.outputs, output_specs(model), strict=True)
-    specs = [s for v, s in pairs if v.producer() and _is_float(v)]
-    if given is None and len(specs) == 1:
-        return specs[0].name
-    wanted = given or (labels if isinstance(labels, str) else "")
-    if found := [spec.name for spec in specs if wanted in (spec.name, spec.alias)]:
-        return found[0]
-    inner = [v.name for node in model.graph for v in node.outputs if _is_float(v)]
-    if given is not None and given in inner:
-        return given
-    names = ", ".join(f"'{name}'" for name in [spec.name for spec in specs] or inner[-3:])
-    what = "output" if specs else "tensor"
-    raise NormfoldError(f"Say which {what} to train with --target, such as {names}.")
+    def _some_samples(self, count: int) -> dict[str, LazyRows | Array]:
+        data = self.data
+        picked = np.random.default_rng(0).permutation(data.count)[:count]
 
+        def subset(name: str) -> LazyRows:
+            rows = data.rows[name]
+            sizes, dtype = (len(picked), *rows.shape[1:]), data.first_run[name].dtype
+            return LazyRows(sizes, dtype, lambda wanted: rows[picked[wanted]])
 
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
-
-
-def _loss(model: ir.Model, data: Dataset, labels: Rows, name: LossName, weight: float) -> Loss:
-    output = model.graph.outputs[0]
-    sizes = shape_of(output)
-    if sizes[:1] == (data.per_run,):
-        sizes = sizes[1:]
-    elif data.per_run > 1:
-        raise NormfoldError(f"Output '{output.name}' does not have the samples on its first axis.")
-    head = expose_logits(output) if name == "cross-entropy" else Head()
-    return choose_loss(name, weight, head, sizes, np.asarray(labels[:1]))
-
-
-def _split(count: int, validation: float, seed: int) -> tuple[Array, Array]:
-    held = max(round(count * validation), 1) if validation else 0
-    if held >= count:
-        raise NormfoldError(f"A validation split of {count} samples leaves none to train on.")
-    order = np.random.default_rng(seed).permutation(count)
-    return order[held:], order[:held]
-
-
-def _model_digest(model: ir.Model) -> str:
-    digest = hashlib.sha256(" ".join(node.op_type for node in model.graph).encode())
-    for value in model.graph.initializers.values():
-        if value.const_value is not None:
-            digest.update(value.const_value.tobytes())
-    return digest.hexdigest()
-
-
-def _checked_digest(data: Dataset, labels: Rows, loss: Loss, size: int) -> str:
-    """One pass over the samples, so that a bad one is found before any training."""
-    digests = [hashlib.sha256() for _ in range(len(data.rows) + 1)]
-    for batch in batches(np.arange(data.count), size):
-        indices = batch.indices[: batch.fresh]
-        targets = np.asarray(labels[indices])
-        if (fault := loss.fault(targets)) is not None:
-            raise NormfoldError(f"The label of {data.name(indices[fault[0]])} {fault[1]}.")
-        for digest, array in zip(digests, (*data.read(indices).values(), targets), strict=True):
-            digest.update(array.tobytes())
-    digests += [hashlib.sha256(array.tobytes()) for array in data.common.values()]
-    return " ".join(digest.hexdigest() for digest in digests)
+        return {name: subset(name) for name in data.rows} | data.common

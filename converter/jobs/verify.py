@@ -1,49 +1,17 @@
 """Checking a saved model against another, or against recorded outputs."""
 
-from pathlib import Path
-
-import onnx_ir as ir
-
 from normfold.converter.parity.compare import compare
-from normfold.converter.parity.comparison import Comparison, Subject
+from normfold.converter.parity.comparison import Comparison, as_candidate, as_reference
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.recorded import replay
 from normfold.converter.parity.results import Parity
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Progress
-from normfold.runtime.engines.session import (
-    check_device,
-    coreml_session,
-    exact_session,
-    load,
-)
-from normfold.runtime.formats.table import is_coreml, read_model
-from normfold.runtime.graph.dtypes import uses_half
+from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.shapes import ShapeArgument, resolve_shapes
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
-
-
-def as_reference(model: ir.Model) -> Subject:
-    return Subject(model, exact_session(model, rounding=False))
-
-
-def as_candidate(path: StrPath, device: str = "auto") -> Subject:
-    """A saved file, read back. ONNX runs as written unless a device is named."""
-    check_device(device)
-    model = read_model(path)
-    if is_coreml(path):
-        return Subject(model, coreml_session(Path(path), model, device))
-    if device != "auto":
-        return Subject(model, load(path, device))
-    return Subject(model, exact_session(model, rounding=True))
-
-
-def _computes_in_half(path: StrPath, subject: Subject, device: str) -> bool:
-    # Apple's GPU and Neural Engine run the older format in float16, whatever it stores.
-    older = Path(path).suffix.lower() == ".mlmodel" and not subject.session.emulated
-    return uses_half(subject.model) or (older and device != "cpu")
 
 
 def verify(
@@ -76,7 +44,7 @@ def verify(
         if layers:
             raise NormfoldError("--layers needs a reference model: a recording has no layers.")
         subject = as_candidate(reference, device)
-        session, half = subject.session, _computes_in_half(reference, subject, device)
+        session, half = subject.session, subject.session.half
         samples = read_samples(inputs, session.inputs, images)
         found = replay(session, samples, expected, half, tolerances, partial, progress)
         run = (session.engine, session.emulated, found.samples, False)
@@ -89,7 +57,7 @@ def verify(
         theirs,
         interfaces,
         None if inputs is None else interfaces.read(inputs, images),
-        uses_half(ours.model) or _computes_in_half(candidate, theirs, device),
+        ours.session.half or theirs.session.half,
         tolerances,
         [resolve_shapes(shape, ours.session.inputs)],
         layers,

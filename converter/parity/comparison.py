@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx_ir as ir
 
 from normfold.converter.parity.interfaces import Interfaces
+from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Progress, Samples
-from normfold.runtime.engines.session import Session
+from normfold.runtime.engines.session import Session, exact_session
+from normfold.runtime.engines.table import engine_for
+from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.shapes import Shapes
 
 
@@ -17,6 +21,16 @@ class Subject:
 
     model: ir.Model
     session: Session
+
+
+def as_reference(model: ir.Model) -> Subject:
+    return Subject(model, exact_session(model, rounding=False))
+
+
+def as_candidate(path: StrPath, device: str = "auto") -> Subject:
+    """A saved file, read back."""
+    engine, model = engine_for(path, device), read_model(path)
+    return Subject(model, engine.load_for_check(Path(path), model, device))
 
 
 @dataclass(frozen=True)

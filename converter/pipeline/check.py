@@ -7,23 +7,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from normfold.converter.jobs.verify import as_candidate, as_reference
 from normfold.converter.parity.compare import compare
-from normfold.converter.parity.comparison import Comparison, Subject
+from normfold.converter.parity.comparison import Comparison, Subject, as_candidate, as_reference
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.results import Parity
-from normfold.converter.pipeline.output import Settings, write_output
+from normfold.converter.pipeline.outputs import Output
+from normfold.converter.pipeline.passes import transform_and_write
 from normfold.converter.pipeline.reports import (
     ConversionReport,
     OutputReport,
     ParityError,
 )
 from normfold.converter.sources.source import Source
-from normfold.runtime.base.types import Samples
+from normfold.runtime.base.types import Progress, Samples
 from normfold.runtime.engines.session import session_of
-from normfold.runtime.formats.table import is_coreml
-from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
-from normfold.runtime.graph.shapes import Shapes
+from normfold.runtime.graph.dtypes import TO_FLOAT32, retype
+from normfold.runtime.graph.shapes import as_shapes
 
 
 def source_subject(model: ir.Model, source: Source) -> Subject:
@@ -36,8 +35,8 @@ def source_subject(model: ir.Model, source: Source) -> Subject:
 class Check:
     reference: Subject
     samples: Samples | None
-    shapes: Shapes
-    settings: Settings
+    output: Output
+    progress: Progress | None
     report: ConversionReport
 
     def judge(self, written: OutputReport, draft: Path, spare: ir.Model | None) -> None:
@@ -63,27 +62,30 @@ class Check:
         raise ParityError(f"{written.path} was not written: {_failure(parity)}.", self.report)
 
     def _comparison(self, draft: Path) -> Comparison:
-        candidate = as_candidate(draft)
-        shapes, interfaces = [self.shapes], match_interfaces(self.reference.model, candidate.model)
-        if is_coreml(draft):
-            trials = self.settings.coreml.trial_shapes([s.name for s in candidate.session.inputs])
-            shapes = [{**self.shapes, **interfaces.reference_shapes(trial)} for trial in trials]
-        half, progress = uses_half(candidate.model), self.settings.progress
+        candidate, settings = as_candidate(draft), self.output.settings
+        interfaces = match_interfaces(self.reference.model, candidate.model)
+        shapes = [as_shapes(settings.shape)]
+        if self.output.target.for_apps:
+            trials = settings.app.trial_shapes([s.name for s in candidate.session.inputs])
+            shapes = [{**shapes[0], **interfaces.reference_shapes(trial)} for trial in trials]
+        half = candidate.session.half
         return Comparison(
             self.reference,
             candidate,
             interfaces,
             self.samples,
             half,
-            shapes=shapes,
-            progress=progress,
+            {},
+            shapes,
+            False,
+            self.progress,
         )
 
     def _passes_in_float32(self, model: ir.Model, path: Path) -> bool:
         retype(model, TO_FLOAT32)
+        wide = replace(self.output, settings=replace(self.output.settings, precision="fp32"))
         with tempfile.TemporaryDirectory() as folder:
-            draft = Path(folder, path.name)
-            write_output(model, draft, draft, None, replace(self.settings, precision="fp32"))
+            transform_and_write(model, wide, draft := Path(folder, path.name), None)
             return compare(self._comparison(draft)).passed
 
 

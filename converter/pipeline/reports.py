@@ -12,8 +12,6 @@ from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.record import Record
 
-Precision = Literal["fp32", "fp16"]
-
 CHANGES = Record("normfold.changes", 1)
 
 
@@ -22,7 +20,7 @@ class OutputReport:
     """One output file. `parity` is None where the check was turned off."""
 
     path: Path
-    format: Literal["onnx", "coreml"]
+    format: str
     precision: Literal["fp16", "fp32", "fp64"]
     size: int
     norms: list[NormFate]

@@ -1,4 +1,4 @@
-"""What this machine can run on, and ONNX Runtime sessions on its accelerators.
+"""ONNX Runtime sessions on this machine's accelerators.
 
 Left to itself, ONNX Runtime moves to the CPU when a provider fails to load, takes no op or fails
 in a run. Here each of those is an error, and ops that stay on the CPU are counted and named.
@@ -21,8 +21,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import open_session, reason, session_options
 from normfold.runtime.formats.onnx.read import read_onnx
 from normfold.runtime.graph.dtypes import uses_half
-from normfold.runtime.layer.kernels.gpu import cuda, webgpu
-from normfold.runtime.layer.kernels.protocol import kernels_for
+from normfold.runtime.layer.kernels.gpu import webgpu
 
 _CPU = "CPUExecutionProvider"
 _CORE_ML = "CoreMLExecutionProvider"
@@ -32,16 +31,6 @@ _COPIES = ("MemcpyFromHost", "MemcpyToHost")
 _PROBE = """
     <ir_version: 10, opset_import: ["": 17]>
     probe (float[1,1,2,2] x) => (float[1,1,2,2] y) { y = Relu(x) }"""
-
-
-@dataclass(frozen=True)
-class Device:
-    """One use of one device. `detail` says what would run it, or why nothing can."""
-
-    name: str
-    use: str
-    available: bool
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -185,48 +174,7 @@ def onnx_session(model: ir.Model | Path, device: str) -> tuple[ort.InferenceSess
     return session, f"ONNX Runtime, {provider.label}{rest}"
 
 
-def _for_onnx(device: str) -> str:
-    if device == "cpu":
-        return f"ONNX Runtime {ort.__version__}"
+def describe(device: str) -> str:
     provider = _PROVIDERS[device](ir.from_onnx_text(_PROBE))
     _require_start(provider)
     return f"ONNX Runtime, {provider.label}"
-
-
-def _for_core_ml(device: str) -> str:
-    from normfold.runtime.engines.coreml import native
-
-    if device == "cuda":
-        raise NormfoldError("Core ML does not use CUDA.")
-    if (obstacle := native.why_unavailable()) is None:
-        if device == "ane":
-            _require_neural_engine()
-        return "Core ML"
-    if device == "cpu":
-        return "emulated, by ONNX Runtime"
-    raise NormfoldError(obstacle.rstrip(".") + ".")
-
-
-def _for_layer(device: str) -> str:
-    if device == "ane":
-        raise NormfoldError("The Neural Engine runs only whole models.")
-    if device == "cpu":
-        return "Numba kernels"
-    kernels_for(device)  # Hardware that is there may still refuse to open.
-    if device == "cuda":
-        return f"CUDA kernels on {cuda.describe()}"
-    return f"WGSL kernels on {webgpu.describe(webgpu.find_adapter())}"
-
-
-_USES = {"ONNX models": _for_onnx, "Core ML models": _for_core_ml, "BatchNorm layer": _for_layer}
-
-
-def list_devices() -> list[Device]:
-    found = []
-    for name in ("cpu", *_PROVIDERS):
-        for use, probe in _USES.items():
-            try:
-                found.append(Device(name, use, True, probe(name)))
-            except NormfoldError as error:
-                found.append(Device(name, use, False, str(error)))
-    return found

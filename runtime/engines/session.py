@@ -1,49 +1,45 @@
 """A loaded model, whatever its format and engine, that runs any number of samples."""
 
 import bisect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.files import StrPath
-from normfold.runtime.base.types import Array, Progress, Runner, Samples, Tensors
+from normfold.runtime.base.types import Array, Progress, Runner, Samples
 from normfold.runtime.engines import ort
-from normfold.runtime.formats.table import is_coreml, read_model
 from normfold.runtime.graph.dtypes import uses_half
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
-from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, check_feeds, shape_limits
+from normfold.runtime.graph.shape_limits import ShapeLimits
 from normfold.runtime.samples.batching import Batch, Plan, fits, fixed_rows, plan
+from normfold.runtime.samples.read import read_samples
 
-DEVICES = ("auto", "cpu", "gpu", "ane", "cuda")
-
-_BATCH_BYTES = 4 << 20  # Of input, in one run of a model whose batch size is free.
+_BATCH_BYTES = 4 << 20  # Of one input or output, in one run of a model whose batch size is free.
 _BATCH_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Session:
     """`engine` says in words what runs the model; `emulated` is true where that only imitates
-    the engine that the file is meant for."""
+    the engine that the file is meant for, and `half` where it computes in float16."""
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     engine: str
     emulated: bool
     classes: list[str] | list[int] | None
+    half: bool
     _execute: Runner = field(repr=False)
     _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
-    """Of the Core ML inputs whose first axis is flexible, and so takes only some sizes."""
+    """Of the inputs whose first axis is flexible, and so takes only some sizes."""
 
     def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
         """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
         if progress is None and type(inputs) is dict and self._takes(inputs):
             return self._execute(inputs)
-        from normfold.runtime.samples.read import read_samples
-
         runs = plan_runs(self, read_samples(inputs, self.inputs))
         results = list(stream(self, runs, progress))
         if len(results) == 1:
@@ -105,7 +101,9 @@ def stream(
 
 def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Plan:
     """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
-    row = max((int(np.prod(rows.shape[1:])) for rows in samples.values()), default=1)
+    shapes: list[Sequence[object]] = [rows.shape for rows in samples.values()]
+    shapes += [spec.shape for spec in session.outputs if spec.shape]
+    row = max((math.prod(n for n in s[1:] if isinstance(n, int)) for s in shapes), default=1)
     size = size or int(np.clip(_BATCH_BYTES // (4 * max(row, 1)), 1, _BATCH_ROWS))
     whole, allowed = plan(session.inputs, samples, None), _allowed_rows(session, samples)
     size = allowed[max(bisect.bisect_right(allowed, min(size, whole.count)) - 1, 0)]
@@ -160,9 +158,12 @@ def _same(a: Array, b: Array) -> bool:
     return np.allclose(a, b, rtol=0, atol=1e-3 * size, equal_nan=True)
 
 
-def session_of(model: ir.Model, execute: Runner, engine: str, emulated: bool = False) -> Session:
-    inputs, outputs = input_specs(model), output_specs(model)
-    return Session(inputs, outputs, engine, emulated, class_names(model), execute)
+def session_of(
+    model: ir.Model, execute: Runner, engine: str, emulated: bool = False, half: bool = False
+) -> Session:
+    """`half` is for an engine that computes in float16 whatever the model stores."""
+    inputs, outputs, half = input_specs(model), output_specs(model), half or uses_half(model)
+    return Session(inputs, outputs, engine, emulated, class_names(model), half, execute)
 
 
 def exact_session(model: ir.Model, *, rounding: bool) -> Session:
@@ -170,62 +171,3 @@ def exact_session(model: ir.Model, *, rounding: bool) -> Session:
     emulated = rounding and uses_half(model)
     engine = "ONNX Runtime, optimisations off" + (", float16 emulated" if emulated else "")
     return session_of(model, ort.exact_runner(model, rounding=rounding), engine, emulated)
-
-
-def check_device(device: str) -> None:
-    if device not in DEVICES:
-        raise NormfoldError(f"There is no device '{device}'; choose from {', '.join(DEVICES)}.")
-
-
-def coreml_session(path: Path, model: ir.Model, device: str) -> Session:
-    from normfold.runtime.engines.coreml import native
-
-    if device == "cuda":
-        raise NormfoldError("Core ML files do not run on CUDA. Convert to .onnx for that.")
-    limits = {
-        str(value.name): found
-        for value in model.graph.inputs
-        if (found := shape_limits(value)) is not None and value.shape is not None
-        if not isinstance(value.shape[0], int) and value.shape[0] != BATCH
-    }
-    if (obstacle := native.why_unavailable()) is None:
-        units = {"auto": "all compute units", "cpu": "CPU", "gpu": "CPU and GPU"}
-        engine = f"Core ML, {units.get(device, 'CPU and Neural Engine')}"
-        session = session_of(model, native.load_native(path, model, device), engine)
-        return replace(session, _limits=limits)
-    if device not in ("auto", "cpu"):
-        raise NormfoldError(
-            f"Cannot run {path} on '{device}': {obstacle.rstrip('.')}. "
-            "Leave the device out to emulate it."
-        )
-    emulate = ort.exact_runner(model, rounding=True)
-
-    def execute(feeds: Tensors) -> dict[str, Array]:
-        check_feeds(model.graph.inputs, feeds)  # What Core ML would refuse, so does its stand-in.
-        return emulate(feeds)
-
-    session = session_of(model, execute, "Core ML, emulated on the CPU", emulated=True)
-    return replace(session, _limits=limits)
-
-
-def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
-    """Load an ONNX or Core ML file. A device asked for by name is used or refused.
-
-    `threads` limits ONNX Runtime on the CPU; 0 means all cores.
-    """
-    check_device(device)
-    path = Path(path)
-    model = read_model(path)
-    if is_coreml(path):
-        return coreml_session(path, model, device)
-    if device not in ("auto", "cpu"):
-        from normfold.runtime.engines.providers import onnx_session
-
-        session, engine = onnx_session(path, device)
-        return session_of(model, ort.session_runner(session), engine)
-    try:
-        session = ort.open_session(path, optimise=True, threads=threads)
-    except ort.NoKernelError:
-        engine = "ONNX, op by op (ONNX Runtime lacks a kernel for this file)"
-        return session_of(model, ort.exact_runner(model), engine)
-    return session_of(model, ort.session_runner(session), "ONNX Runtime, CPU")

@@ -17,8 +17,8 @@ import onnx_ir as ir
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.targets.coreml.lowerings import LOWERINGS, RESPELT
-from normfold.converter.targets.coreml.prepare import prepare
 from normfold.converter.targets.coreml.support import input_name
+from normfold.converter.targets.coreml.target import prepare
 from normfold.converter.targets.coreml.write import write_package
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import exact_runner

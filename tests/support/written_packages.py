@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
-from normfold.converter.targets.coreml.prepare import prepare
+from normfold.converter.targets.coreml.target import prepare
 from normfold.converter.targets.coreml.write import write_package
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.formats.coreml.package import read_spec

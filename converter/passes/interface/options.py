@@ -13,11 +13,11 @@ SPECIFICATION_VERSIONS = {
     "iOS15": 6, "iOS16": 7, "iOS17": 8, "iOS18": 9, "iOS26": 10,
     "macOS12": 6, "macOS13": 7, "macOS14": 8, "macOS15": 9, "macOS26": 10,
 }  # fmt: skip
+DEFAULT_OS = "iOS16"
 MAX_ENUMERATED_SHAPES = 128
 _MAX_SIZE = 2**31 - 1
 _MAX_TRIAL_ELEMENTS = 2**22
 
-Shape = tuple[int, ...]
 T = TypeVar("T")
 
 
@@ -38,6 +38,9 @@ class ImageInput:
     def __post_init__(self) -> None:
         if self.color not in ("RGB", "BGR"):
             raise NormfoldError(f"The colour order must be RGB or BGR, got {self.color!r}.")
+        for name in ("mean", "std"):
+            if isinstance(number := getattr(self, name), numbers.Real):
+                object.__setattr__(self, name, (number,))
         if not all(map(math.isfinite, (self.scale or 0, *self.mean, *self.std))):
             raise NormfoldError("An image's scale, mean and std must be finite.")
         if 0 in (self.scale, *self.std):
@@ -69,17 +72,18 @@ class CoreMLOptions:
     """Mappings are keyed by input name; "" stands for the input of a model that has only one.
 
     The first of an input's `enumerated` shapes is its default. An image's shapes may have their
-    channels first or last.
+    channels first or last. A source that is a package keeps its own `minimum_os` and flexible
+    shapes unless others are given; for any other source `minimum_os` defaults to iOS16.
     """
 
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     classes: Sequence[str] | Sequence[int] | None = None
     enumerated: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     ranges: Mapping[str, Sequence[int | SizeRange]] = field(default_factory=dict)
-    minimum_os: str = "iOS16"
+    minimum_os: str | None = None
 
     def __post_init__(self) -> None:
-        if self.minimum_os not in SPECIFICATION_VERSIONS:
+        if self.minimum_os is not None and self.minimum_os not in SPECIFICATION_VERSIONS:
             raise NormfoldError(
                 f"The minimum OS must be one of {', '.join(SPECIFICATION_VERSIONS)}, "
                 f"got {self.minimum_os!r}."
@@ -114,7 +118,7 @@ class CoreMLOptions:
     @property
     def version(self) -> int:
         """The version of Core ML's file format that the minimum OS reads."""
-        return SPECIFICATION_VERSIONS[self.minimum_os]
+        return SPECIFICATION_VERSIONS[self.minimum_os or DEFAULT_OS]
 
     def _as_saved(self, name: str, shape: Sequence[T], inputs: Sequence[str]) -> tuple[T, ...]:
         """Core ML has an image's channels first."""
@@ -123,7 +127,7 @@ class CoreMLOptions:
             return tuple(shape[axis] for axis in (0, 3, 1, 2))
         return tuple(shape)
 
-    def enumerated_shapes(self, inputs: Sequence[str]) -> dict[str, list[Shape]]:
+    def enumerated_shapes(self, inputs: Sequence[str]) -> dict[str, list[tuple[int, ...]]]:
         return {
             name: [self._as_saved(name, shape, inputs) for shape in shapes]
             for name, shapes in by_input(self.enumerated, inputs, "--enumerate").items()
@@ -141,7 +145,7 @@ class CoreMLOptions:
             bounds[name] = [SizeRange(min(axis), max(axis), axis[0]) for axis in sizes]
         return bounds
 
-    def trial_shapes(self, inputs: Sequence[str]) -> list[dict[str, Shape]]:
+    def trial_shapes(self, inputs: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
         """Shapes of the flexible inputs that a check should run, the default first.
 
         They are all the enumerated shapes, or a range's default and ends. An upper end too large

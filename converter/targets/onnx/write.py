@@ -1,6 +1,7 @@
 """Saving an IR model as ONNX."""
 
 import itertools
+import mmap
 import re
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +15,7 @@ from normfold.runtime.formats.onnx.read import data_files, read_onnx
 from normfold.runtime.graph.values import weights
 
 
-def write_onnx(model: ir.Model, draft: Path, destination: Path) -> None:
+def write(model: ir.Model, draft: Path, destination: Path, options: object = None) -> None:
     """Write at `draft` a file that will be moved to `destination`, with any data file beside it."""
     model.producer_name, model.producer_version = "normfold", version("normfold")
     model.graph.name = model.graph.name or "main"
@@ -27,7 +28,7 @@ def write_onnx(model: ir.Model, draft: Path, destination: Path) -> None:
     ir.save(model, draft, format="protobuf", external_data=free, size_threshold_bytes=1024)
 
 
-def own_data_files(path: Path) -> list[Path]:
+def own_files(path: Path) -> list[Path]:
     """The data files of an earlier output at `path`, which are of no use once it is replaced."""
     pattern = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
     if not path.is_file() or not any(pattern.fullmatch(p.name) for p in path.parent.iterdir()):
@@ -36,5 +37,16 @@ def own_data_files(path: Path) -> list[Path]:
         earlier = read_onnx(path)
     except NormfoldError:
         return []
-    ours = earlier.producer_name == "normfold"
-    return [file for file in data_files(earlier) if ours and pattern.fullmatch(file.name)]
+    if earlier.producer_name != "normfold":
+        return []
+    own = [file for file in data_files(earlier) if pattern.fullmatch(file.name)]
+    copies = [p for p in path.parent.glob("*.onnx*") if p != path and p.suffix != ".data"]
+    return [file for file in own if not any(_mentions(copy, file.name) for copy in copies)]
+
+
+def _mentions(model: Path, name: str) -> bool:
+    """Whether a model may keep its weights in the named file, as a backup of the output does."""
+    if not (model.is_file() and model.stat().st_size):
+        return False
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(name.encode()) >= 0

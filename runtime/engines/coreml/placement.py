@@ -6,14 +6,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from normfold.runtime.base.files import StrPath
 from normfold.runtime.engines.coreml import native
 from normfold.runtime.engines.coreml.compiling import compiled_model
 from normfold.runtime.engines.coreml.compute_plan import PlacedOp, planned_ops
+from normfold.runtime.engines.coreml.engine import is_program
 from normfold.runtime.engines.coreml.forecast import forecast_notes, forecast_ops
 from normfold.runtime.formats.coreml import package
-from normfold.runtime.formats.coreml.read import stages
-from normfold.runtime.formats.table import is_coreml
 
 
 @dataclass(frozen=True)
@@ -26,15 +24,18 @@ class Placement:
     notes: list[str]
 
 
-def placement(path: StrPath, model: ir.Model, device: str = "auto") -> Placement:
-    """For an ONNX file, a forecast for the float16 package that it would become."""
-    path = Path(path)
-    spec = package.read_spec(path) if is_coreml(path) else None
-    if spec is not None and native.has_plans():
-        with native.reporting(f"plan '{path}'"):
-            ops = planned_ops(compiled_model(path), spec, native.compute_units(device))
-        return Placement(False, _counts(ops), ops, [])
-    typed = spec is not None and all(stage.HasField("mlProgram") for stage in stages(spec))
+def saved_placement(path: Path, model: ir.Model, device: str) -> Placement:
+    """Of a Core ML file, as it was saved."""
+    if not native.has_plans():
+        return forecast_placement(model, typed=is_program(path))
+    spec = package.read_spec(path)
+    with native.reporting(f"plan '{path}'"):
+        ops = planned_ops(compiled_model(path), spec, native.compute_units(device))
+    return Placement(False, _counts(ops), ops, [])
+
+
+def forecast_placement(model: ir.Model, typed: bool = False) -> Placement:
+    """Unless `typed`, of the float16 package that the model would become."""
     ops = list(forecast_ops(model, typed=typed))
     return Placement(True, _counts(ops), ops, forecast_notes(model))
 

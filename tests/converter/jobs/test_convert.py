@@ -8,7 +8,7 @@ from small_models import oracle, relative_error, residual_net, save_text
 from tools import missing
 
 import normfold
-from normfold.converter.pipeline import output as pipeline
+from normfold.converter.pipeline import passes as pipeline
 
 X = np.random.default_rng(0).standard_normal((5, 4, 10, 10), np.float32)
 

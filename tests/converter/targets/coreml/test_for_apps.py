@@ -217,7 +217,7 @@ def test_the_sources_metadata_is_kept(convert):
         ("n,3,8,10", "--range 1,3,8..16,10", "export it with dynamic axes"),
         ("n,3,h,w", "--enumerate 1,3,8,8", "For a single shape, use --shape"),
         ("n,3,h,w", "--range 1,3,9..8,8", "low <= default <= high"),
-        ("n,3,h,w", "--range 1,3,8..,8", "not a shape such as"),
+        ("n,3,h,w", "--range 1,3,8..,8", "not a shape, such as"),
         ("n,3,h,w", "--range z=1,3,8..9,8", "names 'z'"),
         ("n,3,h,w", "--range 1,3,8..9,8 --enumerate 1,3,8,8", "cannot mix"),
         ("n,3,8,10", "--image --shape 2,3,8,10", "needs a batch of 1"),

@@ -1,4 +1,4 @@
-"""Getting a canonical model ready for Core ML. It runs before folding, and without coremltools."""
+"""Giving a canonical model the interface that an app wants. It runs before folding."""
 
 from collections import Counter
 
@@ -13,15 +13,15 @@ from normfold.converter.passes.interface.options import (
     by_input,
     is_channels_last,
 )
-from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.inference import ShapeError
 from normfold.runtime.graph.interface import (
     TensorSpec,
     describe,
     format_shape,
     input_specs,
-    output_specs,
 )
+from normfold.runtime.graph.shape_limits import usual_shapes
 
 _GROWTH = 2**28
 """Bytes that one constant may grow by: a table is better stored than computed on a phone."""
@@ -29,20 +29,23 @@ _GROWTH = 2**28
 _KEEP_SCORES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
 
 
-def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
-    """Settle the shapes and image inputs in place, and refuse all that Core ML lacks at once.
-
-    Returns notes for the user.
-    """
-    options, graph = options or CoreMLOptions(), model.graph
+def fit_interface(model: ir.Model, options: CoreMLOptions) -> list[str]:
+    """Settle the shapes and image inputs in place. Returns notes for the user."""
+    graph = model.graph
     names = [spec.name for spec in input_specs(model)]
     bounds = options.size_ranges(names)
     images = by_input(options.images, names, "--image")
-    notes, open_sizes, shapes = [], [], {}
+    notes, open_sizes, shapes, usual = [], [], {}, usual_shapes(model)
     for value in graph.inputs:
         spec = describe(value)
         if spec.name in bounds:
             _bound(value, bounds[spec.name], spec.name in images and is_channels_last(spec.shape))
+        elif spec.name in usual and not spec.is_static:
+            shapes[spec.name] = list(usual[spec.name])
+            notes.append(
+                f"The flexible input '{spec.name}' is fixed at its default, "
+                f"{format_shape(usual[spec.name])}; keep a choice with --enumerate or --range."
+            )
         elif spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]):
             open_sizes.append(spec)
         elif spec.shape and not isinstance(spec.shape[0], int):
@@ -59,10 +62,9 @@ def prepare(model: ir.Model, options: CoreMLOptions | None = None) -> list[str]:
             value.shape = ir.Shape(shapes.pop(name))
         take_image(graph, value, image)
     canonicalise(model, shapes, growth=_GROWTH)
-    check_support(graph)
     if bounds:
         notes += _try_shapes(model, options, names)
-    return notes + _type_notes(model) + _classifier_notes(model, options)
+    return notes + _classifier_notes(model, options)
 
 
 def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> list[str]:
@@ -74,13 +76,12 @@ def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> li
     for index, shapes in enumerate(options.trial_shapes(names)):
         try:
             canonicalise(model.clone(), shapes)
-        except NormfoldError as error:
+        except ShapeError as error:
             sizes = " with ".join(map(format_shape, shapes.values()))
-            cause = str(error).partition(" Give --shape")[0]
             if options.enumerated or index == 0:
                 advice = "Leave it out" if options.enumerated else "Choose another default"
                 raise NormfoldError(
-                    f"The network cannot take {sizes}. {cause} {advice}."
+                    f"The network cannot take {sizes}. {error.cause} {advice}."
                 ) from error
             notes.append(f"The range includes {sizes}, which the network cannot take.")
     return notes
@@ -117,15 +118,6 @@ def _ask_for_shapes(specs: list[TensorSpec], by_name: bool) -> str:
         f"Core ML needs the dynamic sizes of {' and '.join(map(str, specs))}. "
         f"Fill in {' '.join(map(example, specs))}, or allow several with --enumerate or --range."
     )
-
-
-def _type_notes(model: ir.Model) -> list[str]:
-    changed = [
-        f"'{spec.name}' ({spec.dtype}) is {'int32' if spec.dtype.kind in 'iu' else 'float32'}"
-        for spec in (*input_specs(model), *output_specs(model))
-        if spec.dtype.name not in ("float32", "float16", "int32")
-    ]
-    return [f"To an app that uses the package, {', '.join(changed)}."] if changed else []
 
 
 def _classifier_notes(model: ir.Model, options: CoreMLOptions) -> list[str]:

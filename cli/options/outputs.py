@@ -1,0 +1,55 @@
+"""The flags of every command that writes a model. They arrive as the keywords of `Settings`."""
+
+from typing import Any
+
+import click
+
+from normfold.cli.options.common import PATH, option_group, shape_option
+from normfold.cli.options.interface import interface_options
+from normfold.cli.options.samples import sample_options
+from normfold.cli.show.terminal import json_option
+
+output_options = option_group(
+    click.option(
+        "-o",
+        "--output",
+        "outputs",
+        type=PATH,
+        multiple=True,
+        required=True,
+        help="An .onnx file or an .mlpackage to write. May be repeated.",
+    ),
+    shape_option("Fix an input's sizes in the saved model."),
+    click.option(
+        "--precision",
+        type=click.Choice(["fp32", "fp16"]),
+        help="[default: fp16 for Core ML, the source's for ONNX]",
+    ),
+    click.option("--keep-norms", is_flag=True, help="Do not fold."),
+    click.option(
+        "--no-check",
+        "check",
+        flag_value=False,
+        default=True,
+        help="Do not compare the saved file with the source.",
+    ),
+    sample_options,
+    interface_options,
+    json_option,
+)
+
+
+def _require_inputs(flags: dict[str, Any]) -> None:
+    if flags["inputs"] is None:
+        raise click.UsageError("Missing option '--inputs'.")
+
+
+tuning_options = option_group(
+    click.argument("source", metavar="MODEL", type=PATH),
+    output_options,
+    click.option("--batch-size", type=click.IntRange(1), default=64, show_default=True),
+    click.option(
+        "--seed", type=click.IntRange(0), default=0, help="Decides the order of the samples."
+    ),
+    gather=_require_inputs,
+)

@@ -1,0 +1,57 @@
+"""What a package that is converted again keeps of itself, unless the user says otherwise."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from normfold.converter.passes.interface.options import (
+    SPECIFICATION_VERSIONS,
+    CoreMLOptions,
+    SizeRange,
+)
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.formats.table import specification_version
+from normfold.runtime.graph.shape_limits import shape_limits
+
+
+def inherit(options: CoreMLOptions, source: ir.Model, fixed: Collection[str]) -> CoreMLOptions:
+    """The options, with the source's minimum OS and flexible shapes where they name none.
+
+    `fixed` are the inputs whose shape the user has given.
+    """
+    if options.minimum_os is None:
+        systems = (
+            os for os, n in SPECIFICATION_VERSIONS.items() if n == specification_version(source)
+        )
+        options = replace(options, minimum_os=next(systems, None))
+    if options.enumerated or options.ranges:
+        return options
+    limits = {
+        str(value.name): found
+        for value in source.graph.inputs
+        if value.name not in fixed and (found := shape_limits(value)) is not None
+    }
+    # The older format allows what a package does not, such as a range with no end. Such an input
+    # is fixed at its default, with a note.
+    with contextlib.suppress(NormfoldError):
+        return replace(
+            options,
+            enumerated={
+                name: [own.default, *(shape for shape in own.choices if shape != own.default)]
+                if len(limits) == 1
+                else own.choices  # Several inputs pair their shapes by position.
+                for name, own in limits.items()
+                if own.choices
+            },
+            ranges={
+                name: [
+                    SizeRange(low, high, size)
+                    for (low, high), size in zip(own.ranges, own.default, strict=True)
+                ]
+                for name, own in limits.items()
+                if own.ranges
+            },
+        )
+    return options

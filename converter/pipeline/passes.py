@@ -1,0 +1,68 @@
+"""The order of the passes, from a canonical model to one output's bytes."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfold.converter.passes.fold.fold import fold
+from normfold.converter.passes.half.estimate import norm_statistics
+from normfold.converter.passes.half.narrow import narrow
+from normfold.converter.passes.half.operands import remember_float32_ops
+from normfold.converter.passes.half.report import HalfReport
+from normfold.converter.passes.interface.metadata import strip_export_traces
+from normfold.converter.pipeline.outputs import Output
+from normfold.converter.pipeline.reports import OutputReport, record_changes
+from normfold.runtime.base.types import Runner, Samples
+from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.formats.table import read_model
+from normfold.runtime.graph import lineage
+from normfold.runtime.graph.dtypes import HALVES, TO_FLOAT32, dtypes, retype
+from normfold.runtime.graph.edits import make_names_unique
+
+
+def prepare(model: ir.Model, output: Output) -> list[str]:
+    """The quick passes, which refuse all that can be refused. Returns notes for the user."""
+    if output.target.for_apps or output.settings.precision == "fp32":
+        remember_float32_ops(model)
+        retype(model, TO_FLOAT32)
+    return output.target.prepare(model, output.settings.app)
+
+
+def transform_and_write(
+    model: ir.Model, output: Output, draft: Path, samples: Samples | None
+) -> tuple[OutputReport, list[str]]:
+    """The slow passes, on a prepared model. Returns the file's report, and warnings."""
+    statistics = norm_statistics(model) if output.half else None  # Folding takes the norms away.
+    folding = fold(model, keep_norms=output.settings.keep_norms)
+    narrowing = HalfReport()
+    if statistics is not None:
+        as_saved = None if output.target.rounds_like_onnx else partial(_emulate_saved, output)
+        narrowing = narrow(model, samples, statistics, as_saved)
+
+    make_names_unique(model)
+    strip_export_traces(model)
+    lineage.record(model)
+    record_changes(model, folding.norms, narrowing.repairs)
+    output.target.write(model, draft, output.path, output.settings.app)
+
+    used = dtypes(model)
+    report = OutputReport(
+        output.path,
+        output.target.format,
+        "fp16" if used & {*HALVES} else "fp64" if ir.DataType.DOUBLE in used else "fp32",
+        sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file()),
+        folding.norms,
+        folding.merged_branches,
+        narrowing.repairs,
+        narrowing.float32_ops,
+    )
+    return report, narrowing.warnings
+
+
+def _emulate_saved(output: Output, model: ir.Model) -> Runner:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, output.path.name)
+        output.target.write(model, path, path, output.settings.app)
+        return exact_runner(read_model(path), rounding=True)

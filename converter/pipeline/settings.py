@@ -1,0 +1,59 @@
+"""All that a user can say about a job's outputs, as one value from the command line to the writer.
+
+A new flag is a field here, and an option in `cli/options/outputs.py`.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Literal, TypedDict, TypeVar
+
+from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.shapes import ShapeArgument
+from normfold.runtime.samples.options import ImageOptions
+
+Precision = Literal["fp32", "fp16"]
+F = TypeVar("F", bound=Callable[..., object])
+
+
+class Keywords(TypedDict, total=False):
+    """The fields of `Settings`, as `convert`, `adapt` and `train` take them."""
+
+    shape: ShapeArgument | None
+    precision: Precision | None
+    keep_norms: bool
+    check: bool
+    coreml: CoreMLOptions | None
+    images: ImageOptions | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    shape: ShapeArgument | None = None
+    precision: Precision | None = None
+    keep_norms: bool = False
+    check: bool = True
+    coreml: CoreMLOptions | None = None
+    images: ImageOptions | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "fp32", "fp16"):
+            raise NormfoldError(f"The precision is fp32 or fp16, not '{self.precision}'.")
+
+    @property
+    def app(self) -> CoreMLOptions:
+        return self.coreml or CoreMLOptions()
+
+
+def takes_settings(job: F) -> F:
+    """Spell out a job's `**keywords` in its signature, for `help` and for completion."""
+    signature = inspect.signature(job)
+    *own, _ = signature.parameters.values()
+    kind = inspect.Parameter.KEYWORD_ONLY
+    shared = [
+        inspect.Parameter(field.name, kind, default=field.default, annotation=field.type)
+        for field in fields(Settings)
+    ]
+    vars(job)["__signature__"] = signature.replace(parameters=own + shared)
+    return job

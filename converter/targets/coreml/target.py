@@ -1,0 +1,41 @@
+"""Core ML's row in the table of targets. coremltools loads only once it is needed."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.passes.interface.prepare import fit_interface
+from normfold.converter.targets.coreml.support import check_support
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.formats.coreml import package
+from normfold.runtime.graph.interface import input_specs, output_specs
+
+
+def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:
+    """Settle the interface, and refuse all that Core ML lacks at once."""
+    notes = fit_interface(model, options)
+    check_support(model.graph)
+    changed = [
+        f"'{spec.name}' ({spec.dtype}) is {'int32' if spec.dtype.kind in 'iu' else 'float32'}"
+        for spec in (*input_specs(model), *output_specs(model))
+        if spec.dtype.name not in ("float32", "float16", "int32")
+    ]
+    if changed:
+        notes.append(f"To an app that uses the package, {', '.join(changed)}.")
+    return notes
+
+
+def write(model: ir.Model, draft: Path, destination: Path, options: CoreMLOptions) -> None:
+    from normfold.converter.targets.coreml.write import write_package
+
+    write_package(model, draft, options)
+
+
+def own_files(path: Path) -> list[Path]:
+    """The model and its weights. All else in a package is the user's."""
+    try:
+        spec = package.spec_file(path)
+    except NormfoldError:
+        return []
+    return [spec, *spec.parent.glob("weights/weight*.bin")]

@@ -1,0 +1,53 @@
+"""What runs each format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from normfold.runtime.base.devices import DEVICES
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.files import StrPath
+from normfold.runtime.engines import onnx_engine
+from normfold.runtime.engines.coreml import engine as coreml_engine
+from normfold.runtime.engines.coreml.placement import Placement, saved_placement
+from normfold.runtime.engines.session import Session
+from normfold.runtime.formats.table import format_of, read_model
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Each function of a file takes its path, its graph and a device.
+
+    `load` also takes a number of threads. `load_for_check` hides no rounding and optimises nothing,
+    where the engine has that choice. `describe` says what would run a model on a device, or raises.
+    `placement` says which compute unit runs each op, for an engine that has several.
+    """
+
+    load: Callable[[Path, ir.Model, str, int], Session]
+    load_for_check: Callable[[Path, ir.Model, str], Session]
+    describe: Callable[[str], str]
+    placement: Callable[[Path, ir.Model, str], Placement] | None = None
+
+
+ENGINES = {
+    "onnx": Engine(onnx_engine.load, onnx_engine.load_for_check, onnx_engine.describe),
+    "coreml": Engine(
+        coreml_engine.load, coreml_engine.load, coreml_engine.describe, saved_placement
+    ),
+}
+
+
+def engine_for(path: StrPath, device: str = "auto") -> Engine:
+    if device not in DEVICES:
+        raise NormfoldError(f"There is no device '{device}'; choose from {', '.join(DEVICES)}.")
+    return ENGINES[format_of(path).name]
+
+
+def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
+    """Load a model file. A device asked for by name is used or refused.
+
+    `threads` limits ONNX Runtime on the CPU; 0 means all cores.
+    """
+    return engine_for(path, device).load(Path(path), read_model(path), device, threads)
