@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.graph.inference import infer, set_type
-from normfold.runtime.graph.values import OPSET, add_constant, unique_name
+from normfold.runtime.graph.values import OPSET, add_constant, label, unique_name
 
 Tensor = ir.Value | np.ndarray
 Operand = Tensor | float | Sequence[int] | None
@@ -89,8 +89,8 @@ class Builder:
         else:
             self.graph.append(node)
 
-    def constant(self, array: np.ndarray, name: str) -> ir.Value:
-        return add_constant(self.graph, self.unique(name), array)
+    def constant(self, array: np.ndarray, name: str = "") -> ir.Value:
+        return add_constant(self.graph, self.unique(name or f"{self.scope}.constant"), array)
 
     def _operand(self, x: Operand, beside: Sequence[Operand], name: str) -> ir.Value | None:
         if x is None or isinstance(x, ir.Value):
@@ -112,9 +112,9 @@ class Builder:
 
 def builder_before(node: ir.Node, scope: str = "") -> Builder:
     assert isinstance(node.graph, ir.Graph)
-    return Builder(node.graph, scope, node)
+    return Builder(node.graph, scope or label(node), node)
 
 
 def builder_after(value: ir.Value, scope: str = "") -> Builder:
     assert value.graph is not None
-    return Builder(value.graph, scope).move_after(value)
+    return Builder(value.graph, scope or str(value.name)).move_after(value)

@@ -31,7 +31,7 @@ class Tape(Builder):
     def _place(self, node: ir.Node) -> None:
         self.nodes.append(node)
 
-    def constant(self, array: Array, name: str) -> ir.Value:
+    def constant(self, array: Array, name: str = "") -> ir.Value:
         return ir.Value(name=self.unique(name), const_value=ir.tensor(np.asarray(array, order="C")))
 
     def wants(self, value: ir.Value | None) -> bool:

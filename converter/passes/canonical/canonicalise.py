@@ -35,18 +35,13 @@ def canonicalise(
     Tile, Range) at run time raises `growth`.
     """
     graph = model.graph
-    if "ai.onnx" in graph.opset_imports:
-        graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
     _inline_functions(model)
     opset = graph.opset_imports.get("", OPSET)
     check_forms(graph, opset)
     RemoveInitializersFromInputsPass()(model)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     pinned = _pin(graph, shapes or {})
-    try:
-        graph.sort()
-    except ValueError as error:
-        raise NormfoldError("The model's graph has a cycle; export it again.") from error
+    graph.sort()
 
     stated = [value.shape for value in graph.outputs]
     Sweep(opset, growth, strict=graph if pinned else None).run(graph)

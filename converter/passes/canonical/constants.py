@@ -10,15 +10,12 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import open_session
-from normfold.runtime.graph.edits import op, operand, subgraphs
 from normfold.runtime.graph.inference import Sizes, partly_known, quotient
-from normfold.runtime.graph.values import IR_VERSION, constant
+from normfold.runtime.graph.ops import RANDOM, RESHAPES, SIZE_READERS
+from normfold.runtime.graph.values import IR_VERSION, constant, op, operand, use_count
+from normfold.runtime.graph.walk import subgraphs
 
-NEVER = {
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Multinomial", "Dropout"),
-    "DequantizeLinear",  # Quantised weights stay quantised.
-}
+NEVER = RANDOM | {"Dropout", "DequantizeLinear"}  # Quantised weights stay quantised.
 
 
 def _static(node: ir.Node) -> tuple[int, ...]:
@@ -50,7 +47,7 @@ def _divide(node: ir.Node, a: Array, b: Array) -> Any:
 
 MOVES: dict[str, Callable[..., Any]] = {
     # These only move elements, so they also serve for sizes that are partly known.
-    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(RESHAPES, _reshape),
     "Concat": lambda node, *parts: np.concatenate(parts, node.attributes.get_int("axis")),
     "Gather": lambda node, x, index: np.take(x, index, node.attributes.get_int("axis", 0)),
     "Slice": _slice,
@@ -124,7 +121,7 @@ def _added_bytes(node: ir.Node) -> float:
         return 0  # Weights stored in a narrower type must still be there to fold into.
     for read in node.inputs:
         if added > 0 and read is not None and read.const_value is not None:
-            added -= read.const_value.nbytes / len(read._uses)
+            added -= read.const_value.nbytes / use_count(read)
     return added
 
 
@@ -153,7 +150,7 @@ def _known_sizes(node: ir.Node, sizes: Sizes) -> Array | None:
     x, y = operand(node, 0), node.outputs[0]
     if x is None or y.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         return None
-    if node.op_type in ("Shape", "Size") and x.shape is not None:
+    if node.op_type in SIZE_READERS and x.shape is not None:
         if node.op_type == "Size":
             return np.array(quotient(x.shape.dims, []), object)
         start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")

@@ -7,40 +7,43 @@ these opsets only the ops below changed in more than their accepted types and op
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.edits import insert, is_read, op, operand, set_inputs, supersede
-from normfold.runtime.graph.values import add_constant, constant, label
-
-OLDEST = 7
+from normfold.runtime.graph.builder import Builder, Operand, builder_before
+from normfold.runtime.graph.edits import set_inputs, supersede
+from normfold.runtime.graph.ops import REDUCTIONS
+from normfold.runtime.graph.values import (
+    constant,
+    is_read,
+    label,
+    op,
+    operand,
+    operands,
+)
 
 Upgrade = Callable[[ir.Node], None]
-
-
-def _constant(node: ir.Node, role: str, data: ArrayLike, dtype: ir.DataType | None) -> ir.Value:
-    assert node.graph is not None
-    return add_constant(node.graph, f"{label(node)}.{role}", data, dtype)
 
 
 def _to_inputs(*names: str) -> Upgrade:
     """Attributes that became the next inputs: integers as int64, reals in the data's type."""
 
     def upgrade(node: ir.Node) -> None:
-        x, inputs = node.inputs[0], list(node.inputs)
+        b, inputs = builder_before(node), list(node.inputs)
         for name in names:
             if (attribute := node.attributes.pop(name, None)) is None:
                 inputs.append(None)
-            elif attribute.type == ir.AttributeType.FLOAT:
-                assert x is not None
-                dtype = x.dtype or ir.DataType.FLOAT
+                continue
+            if attribute.type == ir.AttributeType.FLOAT:
+                dtype = operands(node)[0].dtype or ir.DataType.FLOAT
                 number = np.clip(attribute.value, float(dtype.min), float(dtype.max))
-                inputs.append(_constant(node, name, number, dtype))
+                array = np.array(number, dtype.numpy())
             else:
-                inputs.append(_constant(node, name, np.ravel(attribute.value), ir.DataType.INT64))
+                array = np.array(attribute.value, np.int64, ndmin=1)
+            inputs.append(b.constant(array, f"{label(node)}.{name}"))
         while inputs[-1] is None:
             inputs.pop()
         set_inputs(node, inputs)
@@ -60,22 +63,17 @@ def _per_position_norm(node: ir.Node) -> None:
     gamma = parameters[0]
     if gamma is None or gamma.shape is None or len(gamma.shape) < 2:
         return  # MXNet wrote spatial=0 on ordinary norms.
-    name, y, row = label(node), node.outputs[0], _constant(node, "row", [-1], ir.DataType.INT64)
-    flat = [insert(node, "Flatten", [x], f"{name}.flat")]
-    flat += [insert(node, "Reshape", [p, row], f"{name}.{i}") for i, p in enumerate(parameters)]
-    if gamma.shape.is_static():
-        shape = _constant(node, "shape", [-1, *gamma.shape.numpy()], ir.DataType.INT64)
-    else:
-        shape = insert(node, "Shape", [x], f"{name}.shape")
-    _on_matrix(node, y, flat, shape)
+    b = builder_before(node)
+    flat = [b.op("Flatten", x), *(b.op("Reshape", vector, [-1]) for vector in parameters)]
+    shape = [-1, *gamma.shape.numpy()] if gamma.shape.is_static() else b.op("Shape", x)
+    _on_matrix(b, node, flat, shape)
 
 
-def _on_matrix(node: ir.Node, y: ir.Value, inputs: list[ir.Value], shape: ir.Value) -> None:
+def _on_matrix(b: Builder, node: ir.Node, inputs: list[ir.Value], shape: Operand) -> None:
     """Run the node's op on flattened inputs, and reshape the result."""
-    name = label(node)
-    outputs = [ir.val(f"{y.name}.flat"), *(ir.val(f"{v.name}.flat") for v in node.outputs[1:])]
-    node.prepend(ir.node(node.op_type, inputs, node.attributes, outputs=outputs, name=node.name))
-    supersede(y, insert(node, "Reshape", [outputs[0], shape], f"{name}.restored"))
+    outputs = [ir.val(f"{value.name}.flat") for value in node.outputs]
+    b.node(node.op_type, inputs, outputs, node.name, **node.attributes)
+    supersede(node.outputs[0], b.op("Reshape", outputs[0], shape))
 
 
 def _training_norm(node: ir.Node) -> None:
@@ -102,15 +100,14 @@ def _softmax(node: ir.Node) -> None:
         _set(node, axis=axis)
         return
     _set(node, axis=-1)
-    flat = insert(node, "Flatten", [x], f"{label(node)}.flat", {"axis": axis})
-    _on_matrix(node, node.outputs[0], [flat], insert(node, "Shape", [x], f"{label(node)}.shape"))
+    b = builder_before(node)
+    _on_matrix(b, node, [b.op("Flatten", x, axis=axis)], b.op("Shape", x))
 
 
 def _upsample(node: ir.Node) -> None:
     if (listed := node.attributes.pop("scales", None)) is not None:
-        set_inputs(
-            node, [node.inputs[0], _constant(node, "scales", listed.value, ir.DataType.FLOAT)]
-        )
+        scales = builder_before(node).constant(np.array(listed.value, np.float32))
+        set_inputs(node, [node.inputs[0], scales])
     node.op_type = "Resize"
     set_inputs(node, [node.inputs[0], None, node.inputs[1]])
     _set(node, coordinate_transformation_mode="asymmetric")
@@ -127,11 +124,9 @@ def _resize_10(node: ir.Node) -> None:
     known = constant(scales)
     if "nearest_mode" not in node.attributes or (known is not None and (known >= 1).all()):
         return
-    name, one = label(node), _constant(node, "one", 1, ir.DataType.FLOAT)
-    down = insert(node, "Min", [scales, one], f"{name}.down")
-    attributes = {**node.attributes, "nearest_mode": "ceil"}
-    shrunk = insert(node, "Resize", [x, None, down], f"{name}.shrunk", attributes)
-    set_inputs(node, [shrunk, None, insert(node, "Max", [scales, one], f"{name}.up")])
+    b, attributes = builder_before(node), dict[str, Any](node.attributes, nearest_mode="ceil")
+    shrunk = b.op("Resize", x, None, b.op("Min", scales, 1.0), **attributes)
+    set_inputs(node, [shrunk, None, b.op("Max", scales, 1.0)])
 
 
 def _resize_11(node: ir.Node) -> None:
@@ -163,21 +158,19 @@ def _grid_sample(node: ir.Node) -> None:
 
 
 def _dft(node: ir.Node) -> None:
-    axis = _constant(node, "axis", node.attributes.get_int("axis", 1), ir.DataType.INT64)
+    axis = builder_before(node).constant(np.array(node.attributes.get_int("axis", 1), np.int64))
     node.attributes.pop("axis", None)
     set_inputs(node, [node.inputs[0], operand(node, 1), axis])
 
 
 def _image_scaler(node: ir.Node) -> None:
     """An experimental op of early image models: scale * x + bias."""
-    x, name = node.inputs[0], label(node)
-    assert x is not None
-    scale = _constant(node, "scale", node.attributes.get_float("scale", 1.0), x.dtype)
-    bias = np.reshape(node.attributes.get_floats("bias", [0.0]), (-1, 1, 1))
+    b, x, given = builder_before(node), operands(node)[0], node.attributes
+    bias = np.array(given.get_floats("bias", [0.0]), (x.dtype or ir.DataType.FLOAT).numpy())
+    scaled = b.op("Mul", x, given.get_float("scale", 1.0))
     node.attributes.clear()
     node.op_type = "Add"
-    scaled = insert(node, "Mul", [x, scale], f"{name}.scaled")
-    set_inputs(node, [scaled, _constant(node, "bias", bias, x.dtype)])
+    set_inputs(node, [scaled, b.constant(bias.reshape(-1, 1, 1))])
 
 
 def _scan_8(node: ir.Node) -> None:
@@ -186,8 +179,6 @@ def _scan_8(node: ir.Node) -> None:
         "Export the model with opset 9 or newer."
     )
 
-
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     # op: each opset that changed it, with the edit that a node from before it needs
@@ -200,7 +191,7 @@ UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "ImageScaler": [(10, _image_scaler)],
     "LogSoftmax": [(13, _softmax)],
     "Pad": [(11, _to_inputs("pads", "value"))],
-    **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in _REDUCTIONS},
+    **{kind: [(18, _to_inputs("axes"))] for kind in REDUCTIONS - {"ReduceSum"}},
     "ReduceSum": [(13, _to_inputs("axes"))],
     "Resize": [(11, _resize_10), (20, _resize_11)],
     "RoiAlign": [(16, _roi_align)],

@@ -6,18 +6,27 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.edits import (
-    alias,
-    insert,
+from normfold.runtime.graph.builder import builder_before
+from normfold.runtime.graph.edits import alias, set_inputs, supersede
+from normfold.runtime.graph.interface import format_shape
+from normfold.runtime.graph.ops import POOLS
+from normfold.runtime.graph.values import (
+    constant,
+    extent,
     is_read,
+    label,
     maker,
     op,
     operand,
-    set_inputs,
-    supersede,
+    operands,
+    pads_of_all_axes,
+    rank,
+    sizes,
+    unique_name,
 )
-from normfold.runtime.graph.interface import format_shape
-from normfold.runtime.graph.values import add_constant, constant, label, pads_of_all_axes
+from normfold.runtime.graph.windows import read_window
+
+_MOST_PARTS = 1024  # A longer sequence is cheaper as it is than as a node for each part.
 
 
 def _pass_through(node: ir.Node) -> None:
@@ -25,7 +34,7 @@ def _pass_through(node: ir.Node) -> None:
     alias(node.outputs[0], node.inputs[0])
 
 
-def _alone(node: ir.Node) -> None:
+def _drop_if_single_input(node: ir.Node) -> None:
     if len(node.inputs) == 1:
         _pass_through(node)
 
@@ -70,20 +79,13 @@ def _pool(node: ir.Node) -> None:
 
     Before opset 22 ONNX Runtime leaves those out as it runs, but counts them as it plans.
     """
-    x, given = node.inputs[0], node.attributes
-    kernel = np.array(given.get_ints("kernel_shape", ()))
-    if not given.get_int("ceil_mode", 0) or x is None or x.shape is None:
+    window, shape = read_window(node), (sizes(node.inputs[0]) or ())[2:]
+    if not window.ceil_mode or "pads" not in node.attributes or None in shape:
         return
-    pads = np.array(given.get_ints("pads", ()))
-    strides, dilations = (np.array(given.get_ints(key, (1,))) for key in ("strides", "dilations"))
-    sizes = np.array([size for size in x.shape[2:] if isinstance(size, int)])
-    if sizes.size != kernel.size or pads.size != 2 * kernel.size or (strides < 1).any():
-        return
-    if {strides.size, dilations.size} <= {1, kernel.size}:
-        before, after = pads.reshape(2, -1)
-        steps, rest = np.divmod(sizes + before + after - (kernel - 1) * dilations - 1, strides)
-        if ((rest == 0) | ((steps + 1) * strides >= sizes + before)).all():
-            del given["ceil_mode"]
+    lists = shape, window.kernel, window.pads, window.strides, window.dilations
+    well_formed = len(set(map(len, lists))) == 1
+    if well_formed and min(window.strides, default=0) > 0 and not any(window.overhang(shape)):
+        del node.attributes["ceil_mode"]
 
 
 def _pad(node: ir.Node) -> None:
@@ -91,10 +93,9 @@ def _pad(node: ir.Node) -> None:
     if x is None or x.shape is None or pads is None or axes is None or pads.size != 2 * axes.size:
         return
     if all(-len(x.shape) <= axis < len(x.shape) for axis in axes.flat):
-        assert node.graph is not None
         whole = pads_of_all_axes(len(x.shape), axes.ravel(), pads)
         fill = filter(None, [operand(node, 2)])
-        set_inputs(node, [x, add_constant(node.graph, f"{label(node)}.pads", whole), *fill])
+        set_inputs(node, [x, builder_before(node).constant(whole), *fill])
 
 
 def _conv(node: ir.Node) -> None:
@@ -131,7 +132,7 @@ def _take_padding(node: ir.Node) -> None:
     if (pads := constant(pad.inputs[1])) is None or fill is None or fill.any() or operand(pad, 3):
         return
     own = node.attributes.get_ints("pads", [0] * (pads.size - 4))
-    if node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+    if read_window(node).is_same:
         return
     if pads.size != len(own) + 4 or pads.size % 2 or (pads < 0).any():
         return
@@ -154,36 +155,26 @@ def _resize(node: ir.Node) -> None:
 
 def _stft(node: ir.Node) -> None:
     """PyTorch leaves out the signal's last axis. ONNX Runtime lets it, but onnx does not."""
-    x, name = node.inputs[0], label(node)
-    assert x is not None and node.graph is not None
-    if x.shape is not None and len(x.shape) == 2:
-        axes = add_constant(node.graph, f"{name}.axes", [2], ir.DataType.INT64)
-        node.replace_input_with(0, insert(node, "Unsqueeze", [x, axes], f"{name}.signal"))
+    if rank(x := node.inputs[0]) == 2:
+        node.replace_input_with(0, builder_before(node).op("Unsqueeze", x, [2]))
 
 
 def _split_to_sequence(node: ir.Node) -> None:
     """PyTorch writes `chunk`, `split` and `unbind` so; as a Split, the sequence can go."""
-    x, axis, name = node.inputs[0], node.attributes.get_int("axis", 0), label(node)
-    assert x is not None and node.graph is not None
-    given = operand(node, 1)
-    lengths = np.array(1) if given is None else constant(given)
-    if lengths is None or x.shape is None or not -len(x.shape) <= axis < len(x.shape):
+    x, given, axis = node.inputs[0], operand(node, 1), node.attributes.get_int("axis", 0)
+    lengths, dimensions = np.array(1) if given is None else constant(given), rank(x) or 0
+    if lengths is None or not -dimensions <= axis < dimensions:
         return
     if lengths.ndim == 0:
-        if (
-            not isinstance(size := x.shape[axis], int)
-            or lengths < 1
-            or not 0 < size <= 1024 * lengths
-        ):
+        if not (size := extent(x, axis)) or size > _MOST_PARTS * lengths:
             return
         lengths = np.diff([*range(0, size, int(lengths)), size])
-    parts = [ir.val(f"{name}.{index}") for index in range(len(lengths))]
-    listed = add_constant(node.graph, f"{name}.lengths", lengths, ir.DataType.INT64)
-    node.prepend(ir.node("Split", [x, listed], {"axis": axis}, outputs=parts, name=node.name))
+    b = builder_before(node)
+    parts = [ir.val(f"{b.scope}.{index}") for index in range(len(lengths))]
+    b.node("Split", [x, lengths.tolist()], parts, node.name, axis=axis)
     if given is None and not node.attributes.get_int("keepdims", 1):
-        axes = add_constant(node.graph, f"{name}.axes", [axis], ir.DataType.INT64)
-        parts = [insert(node, "Squeeze", [part, axes], f"{part.name}.squeezed") for part in parts]
-    supersede(node.outputs[0], insert(node, "SequenceConstruct", parts, f"{name}.parts"))
+        parts = [b.op("Squeeze", part, [axis]) for part in parts]
+    supersede(node.outputs[0], b.op("SequenceConstruct", *parts))
 
 
 def _items(node: ir.Node) -> list[ir.Value] | None:
@@ -191,7 +182,7 @@ def _items(node: ir.Node) -> list[ir.Value] | None:
     source = maker(node.inputs[0])
     if source is None or op(source) not in ("SequenceConstruct", "SequenceEmpty"):
         return None
-    return [value for value in source.inputs if value is not None]
+    return operands(source)
 
 
 def _sequence_at(node: ir.Node) -> None:
@@ -202,9 +193,7 @@ def _sequence_at(node: ir.Node) -> None:
 
 def _sequence_length(node: ir.Node) -> None:
     if (items := _items(node)) is not None:
-        assert node.graph is not None
-        length = add_constant(node.graph, f"{label(node)}.length", len(items), ir.DataType.INT64)
-        alias(node.outputs[0], length)
+        alias(node.outputs[0], builder_before(node).constant(np.array(len(items), np.int64)))
 
 
 def _sequence_insert(node: ir.Node) -> None:
@@ -217,10 +206,8 @@ def _concat_from_sequence(node: ir.Node) -> None:
     if not (items := _items(node)):
         return
     if node.attributes.pop("new_axis", ir.AttrInt64("new_axis", 0)).as_int():
-        assert node.graph is not None
-        name, axis = label(node), node.attributes["axis"].as_int()
-        axes = add_constant(node.graph, f"{name}.axes", [axis], ir.DataType.INT64)
-        items = [insert(node, "Unsqueeze", [v, axes], f"{name}.{i}") for i, v in enumerate(items)]
+        b, axis = builder_before(node), node.attributes["axis"].as_int()
+        items = [b.op("Unsqueeze", item, [axis]) for item in items]
     node.op_type = "Concat"
     set_inputs(node, items)
 
@@ -242,20 +229,19 @@ def _if(node: ir.Node) -> None:
     for value in list(branch.initializers.values()):
         assert value.name is not None
         del branch.initializers[value.name]
-        while value.name in graph.initializers:
-            value.name += "_"
+        value.name = unique_name(value.name, graph.initializers)
         graph.initializers.add(value)
     branch.remove(nodes)
     node.prepend(nodes)
     # Through copies, since one result may serve two outputs.
-    copies = [insert(node, "Identity", [value], f"{value.name}.copy") for value in results]
+    copies = [builder_before(node, str(value.name)).op("Identity", value) for value in results]
     for old, new in list(zip(node.outputs, copies, strict=True)):
         supersede(old, new)
 
 
-SHORTCUTS: dict[str, Callable[[ir.Node], None]] = {
-    **dict.fromkeys(("Concat", "Identity", "Max", "Mean", "Min", "Sum"), _alone),
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+REWRITES: dict[str, Callable[[ir.Node], None]] = {
+    **dict.fromkeys(("Concat", "Identity", "Max", "Mean", "Min", "Sum"), _drop_if_single_input),
+    **dict.fromkeys(POOLS, _pool),
     "Cast": _cast,
     "CastLike": _cast_like,
     "ConcatFromSequence": _concat_from_sequence,

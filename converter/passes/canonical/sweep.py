@@ -12,10 +12,11 @@ import onnx_ir as ir
 
 from normfold.converter.passes.canonical.constants import evaluate
 from normfold.converter.passes.canonical.opsets import upgrade
-from normfold.converter.passes.canonical.peephole import SHORTCUTS, certain_branch
-from normfold.runtime.graph.edits import alias, discard, is_read, op, subgraphs
+from normfold.converter.passes.canonical.peephole import REWRITES, certain_branch
+from normfold.runtime.graph.edits import alias, discard
 from normfold.runtime.graph.inference import ShapeError, Sizes, infer, rank_only
-from normfold.runtime.graph.values import OPSET, add_constant, label
+from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op
+from normfold.runtime.graph.walk import subgraphs
 
 
 @dataclass
@@ -61,8 +62,8 @@ class Sweep:
             self.run(inner)
         upgrade(node, opset)
         self._visit_new(lambda: node.inputs)
-        if node.graph is not None and (shortcut := SHORTCUTS.get(op(node) or "")):
-            shortcut(node)
+        if node.graph is not None and (rewrite := REWRITES.get(op(node) or "")):
+            rewrite(node)
             self._visit_new(lambda: node.inputs)
         if node.graph is not None:
             self._compute(node, max(opset, OPSET))

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from normfold.converter.passes.interface.options import ImageInput, is_channels_last
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.interface import ImageSpec, describe, mark_image
-from normfold.runtime.graph.values import add_constant
 
 
 def take_image(graph: ir.Graph, value: ir.Value, image: ImageInput) -> None:
@@ -42,29 +42,14 @@ def take_image(graph: ir.Graph, value: ir.Value, image: ImageInput) -> None:
     pixels.doc_string = value.doc_string
     layout = "GRAYSCALE" if channels == 1 else image.color
     mark_image(pixels, ImageSpec(layout, tuple(scale.tolist()), tuple(bias.tolist())))
-    nodes: list[ir.Node] = []
-
-    def then(op: str, *operands: np.ndarray, **attributes: int | list[int]) -> ir.Value:
-        name = f"{spec.name}.{op.lower()}"
-        constants = [
-            add_constant(graph, f"{name}.by", array.reshape(1, -1, 1, 1), value.dtype)
-            for array in operands
-        ]
-        nodes.append(ir.node(op, [y, *constants], attributes, name=name))
-        nodes[-1].outputs[0].name = name
-        return nodes[-1].outputs[0]
-
+    b = Builder(graph, spec.name, next(iter(graph), None))
     if value.dtype != pixels.dtype:
-        y = then("Cast", to=int(value.dtype))
+        y = b.op("Cast", y, to=value.dtype)
     if (scale != 1).any():
-        y = then("Mul", scale)
+        y = b.op("Mul", y, scale.reshape(1, -1, 1, 1).astype(value.dtype.numpy()))
     if bias.any():
-        y = then("Add", bias)
+        y = b.op("Add", y, bias.reshape(1, -1, 1, 1).astype(value.dtype.numpy()))
     if last:
-        y = then("Transpose", perm=[0, 2, 3, 1])
+        y = b.op("Transpose", y, perm=[0, 2, 3, 1])
     value.replace_all_uses_with(y, replace_graph_outputs=True)
     graph.inputs[graph.inputs.index(value)] = pixels
-    if len(graph):
-        graph.insert_before(graph[0], nodes)
-    else:
-        graph.extend(nodes)

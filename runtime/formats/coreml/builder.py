@@ -139,7 +139,7 @@ class Decoder(Builder):
         self._fresh.update(outputs)
         return outputs
 
-    def constant(self, array: Array, name: str) -> ir.Value:
+    def constant(self, array: Array, name: str = "") -> ir.Value:
         """One initializer for each array, under the name that the file gave it, if any."""
         _, known = self._constants.get(id(array), (array, None))
         if not isinstance(known, ir.Value):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from folding import canonical, parse
+from written_packages import oracle
 
 from normfold.converter.passes.canonical.opsets import UPGRADES
 from normfold.runtime.formats.onnx.structure import OLDEST_OPSET
@@ -94,3 +95,14 @@ def test_every_op_that_lost_or_changed_an_attribute_has_an_upgrade():
 def test_a_newer_opset_is_kept():
     source = parse("(float[2] x) => (float[2] y) { y = Relu(x) }", 22)
     assert canonical(source).model.opset_imports == {"": 22}
+
+
+def test_onnxs_version_converter_still_changes_a_shrinking_resize():
+    """One reason for UPGRADES. If this fails, see whether the converter can now take its place."""
+    source = parse(
+        "(float[2,3,5,10] x) => (float[?,?,?,?] y) { y = Resize(x, down) }", 10, down=ARRAYS["down"]
+    )
+    feeds = {"x": RNG.standard_normal((2, 3, 5, 10), np.float32)}
+    (before,) = oracle(source, feeds)
+    (after,) = oracle(onnx.version_converter.convert_version(source, OPSET), feeds)
+    assert before.shape == after.shape and (before != after).any()
