@@ -9,7 +9,8 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.neurons import Neuron
-from normfold.runtime.graph.values import attribute, label, operands
+from normfold.runtime.graph.norms import read_epsilon
+from normfold.runtime.graph.values import label, operands
 from normfold.runtime.layer.kernels.protocol import Layout, Moments, Norm, kernels_for
 from normfold.runtime.training.tape import shape
 
@@ -37,7 +38,7 @@ class FusedNorm:
     ) -> None:
         x, *vectors = operands(node)
         names = [str(value.name) for value in vectors]
-        self.name, self.epsilon = label(node), attribute(node, "epsilon", 1e-5)
+        self.name, self.epsilon = label(node), read_epsilon(node)
         self.gamma, self.beta, self.mean, self.variance = (parameters[name] for name in names)
         self._gradients = [gradients[name] for name in names[:2]]
         self.layout = Layout(chunks * shape(x)[0], self.gamma.size, math.prod(shape(x)[2:]))

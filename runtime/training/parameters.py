@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.norms import read_norm
 from normfold.runtime.graph.ops import CONVOLUTIONS, SAMPLE_NORMS
-from normfold.runtime.graph.values import add_constant, attribute, constant, op, operand, operands
+from normfold.runtime.graph.values import add_constant, constant, op, operand, operands
 from normfold.runtime.graph.walk import reads
 
 _WEIGHT_SLOTS = {
@@ -31,13 +32,7 @@ def own_norms(graph: ir.Graph) -> list[ir.Node]:
 
     Exporters merge equal constants, and one module called twice sees different data each time.
     """
-    norms = [
-        node
-        for node in graph
-        if is_norm(node)
-        and not attribute(node, "training_mode", 0)
-        and all(constant(value) is not None for value in node.inputs[1:])
-    ]
+    norms = [node for node in graph if read_norm(node) is not None]
     for node in norms[::-1]:  # The first reader keeps the name.
         for slot in range(1, 5):
             _own(graph, [(node, slot)])

@@ -16,6 +16,7 @@ from normfold.converter.targets.coreml.ranks import Packed, is_high, lower_packe
 from normfold.converter.targets.coreml.validation import check_program, check_result
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple
+from normfold.runtime.graph import values
 from normfold.runtime.graph.interface import ALIAS_KEY, TensorSpec, describe
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.values import constant, label
@@ -192,7 +193,7 @@ def _is_dropped(value: ir.Value | None) -> bool:
     """Whether a tensor has no readers, or is empty and ends in Concats, as a roll by 0 does."""
     if value is None or value.is_graph_output():
         return False
-    empty = 0 in (sizes.declared(value) or ())
+    empty = 0 in (values.sizes(value) or ())
     return all(
         empty and (user.op_type == "Concat" or all(map(_is_dropped, user.outputs)))
         for user in value.consumers()

@@ -22,6 +22,7 @@ from normfold.converter.targets.coreml.mil import (
     mb,
     numeric,
 )
+from normfold.runtime.graph import values
 
 Size: TypeAlias = int | Var
 
@@ -34,16 +35,9 @@ def known(x: Var) -> list[int | None]:
     return [int(size) if isinstance(size, int | np.integer) else None for size in x.shape]
 
 
-def declared(value: ir.Value | None) -> list[int | None] | None:
-    """The same, as ONNX's shape inference has them; None where even the rank is unknown."""
-    if value is None or value.shape is None:
-        return None
-    return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
-
-
 def refined(entries: Sequence[Size], value: ir.Value) -> list[Size]:
     """The sizes of a tensor, with those that ONNX's inference knows made constant."""
-    inferred = declared(value) or [None] * len(entries)
+    inferred = values.sizes(value) or [None] * len(entries)
     return [
         found if found is not None and not (isinstance(entry, int) and entry > 0) else entry
         for entry, found in zip(entries, inferred, strict=True)

@@ -10,12 +10,11 @@ from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, held_as
 from normfold.converter.targets.coreml.ranks import RULES
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.values import constant, label
+from normfold.runtime.graph.ops import COMPARISONS
+from normfold.runtime.graph.values import constant, is_constant, label
 
 # These give the same result when a constant beyond 32 bits is clamped.
-_TAKE_CLAMPED = {
-    "Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Slice",
-}  # fmt: skip
+_TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "Slice"}
 _EXAMPLES = 3
 
 
@@ -49,7 +48,7 @@ def _obstacle(node: ir.Node) -> str | None:
             return "it is in training mode, or its mask is used"
         return "the op is not supported"
     for slot, value in enumerate(node.inputs):
-        if slot in lowering.constant and value is not None and not _is_constant(value):
+        if slot in lowering.constant and value is not None and not is_constant(value):
             return f"its input {input_name(node.op_type, slot)} must be a constant"
     for value in (*node.inputs, *node.outputs):
         if value is None or value.type is None:
@@ -70,10 +69,6 @@ def _obstacle(node: ir.Node) -> str | None:
     if lowering.wraps and result is not None and result.is_integer() and result not in exact:
         return f"Core ML has no {result.numpy()} arithmetic"
     return None
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return value.const_value is not None and not value.is_graph_input()
 
 
 def _exceeds_int32(value: ir.Value) -> bool:

@@ -12,14 +12,15 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, Var
 from normfold.converter.targets.coreml.names import is_valid
-from normfold.converter.targets.coreml.sizes import declared, known
+from normfold.converter.targets.coreml.sizes import known
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph import values
 from normfold.runtime.graph.interface import format_shape
 
 
 def check_result(value: ir.Value, var: Var) -> None:
     """Raise `Unsupported` unless a variable has the type and shape that ONNX infers."""
-    ours, theirs = known(var), declared(value)
+    ours, theirs = known(var), values.sizes(value)
     if 0 in ours:
         raise Unsupported("its output is empty, and Core ML has no empty tensors")
     if value.dtype is not None and mil.dtype(var) != mil.held_as(value.dtype.numpy()):

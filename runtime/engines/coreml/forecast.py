@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from normfold.runtime.engines.coreml.compute_plan import NEURAL_ENGINE, PlacedOp
 from normfold.runtime.formats.coreml.builder import SAVED_AS
+from normfold.runtime.graph.ops import CONVOLUTIONS, SIZE_READERS
 from normfold.runtime.graph.shape_limits import shape_limits
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.values import label, sizes
 
 _ELSEWHERE = "GPU or CPU"
 _THIRD_PARTY = " (third-party measurement)"
@@ -74,7 +75,7 @@ def forecast_notes(model: ir.Model) -> list[str]:
 
 def _is_static_shape(node: ir.Node) -> bool:
     """Converting an ONNX file fixes its sizes. A Core ML file asks only for flexible ones."""
-    return node.op_type in ("Shape", "Size") and SAVED_AS not in node.meta
+    return node.op_type in SIZE_READERS and SAVED_AS not in node.meta
 
 
 def _converts_interface(node: ir.Node) -> bool:
@@ -84,8 +85,7 @@ def _converts_interface(node: ir.Node) -> bool:
 
 def _sizes(value: ir.Value | None) -> list[int]:
     """With 0 for a size that is not known."""
-    shape = () if value is None or value.shape is None else value.shape
-    return [size if isinstance(size, int) else 0 for size in shape]
+    return [size or 0 for size in sizes(value) or ()]
 
 
 def _beyond_limits(node: ir.Node) -> str | None:
@@ -97,7 +97,7 @@ def _beyond_limits(node: ir.Node) -> str | None:
             return f"it takes heights and widths of at most {_MAX_SIDE}"
         if len(shape) >= 2 and shape[1] > _MAX_CHANNELS:
             return f"it takes at most {_MAX_CHANNELS} channels"
-    if node.op_type in ("Conv", "ConvTranspose") and (kernel := _sizes(node.inputs[1])[2:]):
+    if node.op_type in CONVOLUTIONS and (kernel := _sizes(node.inputs[1])[2:]):
         if len(kernel) == 3:
             return "it may not run 3-D convolutions"
         if kernel[-1] > _MAX_KERNEL_WIDTH:

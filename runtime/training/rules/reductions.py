@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from normfold.runtime.graph.builder import Operand
+from normfold.runtime.graph.norms import read_epsilon
 from normfold.runtime.graph.values import attribute, operands
 from normfold.runtime.training.tape import Grads, Rule, Tape, setting, shape
 
@@ -124,7 +125,7 @@ def _standardised(
 
     deviation = centred(x)
     variance = t.op("ReduceMean", t.product(deviation, deviation), [1])
-    spread = t.op("Sqrt", t.op("Add", variance, attribute(node, "epsilon", 1e-5)))
+    spread = t.op("Sqrt", t.op("Add", variance, read_epsilon(node)))
     h = t.op("Div", deviation, spread)
     g = centred(t.product(dy, t.reshape(parameters[0], aligned[0])))
     along = t.product(h, t.op("ReduceMean", t.product(g, h), [1]))

@@ -7,7 +7,7 @@ ConvTranspose back, so each is the other's input gradient and they share a weigh
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -16,12 +16,13 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.values import attribute, operands
+from normfold.runtime.graph.windows import read_window
 from normfold.runtime.training.tape import Grads, Tape, shape
 
 
 @dataclass(frozen=True)
-class Window:
-    """One entry for each spatial axis."""
+class Geometry:
+    """A window on tensors of known sizes, with one entry for each spatial axis."""
 
     wide: Array
     narrow: Array
@@ -49,24 +50,20 @@ class Window:
         return taps
 
 
-def _window(node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[int]) -> Window:
-    ones = [1] * len(kernel)
-    strides, dilations = attribute(node, "strides", ones), attribute(node, "dilations", ones)
-    sizes = [np.array(v) for v in (shape(wide)[2:], shape(narrow)[2:], kernel, strides, dilations)]
-    none = np.zeros(len(kernel), int)
-    policy = attribute(node, "auto_pad", "NOTSET")
-    if policy.startswith("SAME") or "output_shape" in node.attributes:
-        total = np.maximum(Window(*sizes, none).after + attribute(node, "output_padding", 0), 0)  # type: ignore[call-arg]
-        before = total // 2 if policy == "SAME_UPPER" else total - total // 2
-    else:
-        before = np.array(attribute(node, "pads", none)[: len(kernel)])
-    return Window(*sizes, before)  # type: ignore[call-arg]
+def _geometry(node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[int]) -> Geometry:
+    window = read_window(node, kernel)
+    lists = shape(wide)[2:], shape(narrow)[2:], kernel, window.strides, window.dilations
+    geometry = Geometry(*map(np.array, (*lists, [before for before, _ in window.pads])))
+    if not window.is_same and "output_shape" not in node.attributes:
+        return geometry
+    totals = geometry.before + geometry.after + attribute(node, "output_padding", 0)
+    return replace(geometry, before=np.array([window.halves(max(n, 0))[0] for n in totals]))
 
 
 def conv(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, w = operands(node)[:2]
     y, groups = node.outputs[0], attribute(node, "group", 1)
-    window = _window(node, x, y, shape(w)[2:])
+    window = _geometry(node, x, y, shape(w)[2:])
     dx = _widen(t, dy, w, shape(w), groups, window) if t.wants(x) else None
     dw = _correlate(t, x, dy, shape(x)[0], shape(w), groups, window) if t.wants(w) else None
     return dx, dw, _bias(t, dy, shape(y))
@@ -75,7 +72,7 @@ def conv(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 def conv_transpose(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, w = operands(node)[:2]
     y, groups = node.outputs[0], attribute(node, "group", 1)
-    window = _window(node, y, x, shape(w)[2:])
+    window = _geometry(node, y, x, shape(w)[2:])
     steps = {"strides": window.strides.tolist(), "dilations": window.dilations.tolist()}
     dx = t.op("Conv", _pad(t, dy, window.before, window.after), w, group=groups, **steps)
     dw = _correlate(t, dy, x, shape(x)[0], shape(w), groups, window) if t.wants(w) else None
@@ -95,7 +92,7 @@ def _pad(t: Tape, x: ir.Value, before: Array, after: Array) -> ir.Value:
 
 
 def _widen(
-    t: Tape, narrow: ir.Value, w: Tensor, sizes: Sequence[int], groups: int, window: Window
+    t: Tape, narrow: ir.Value, w: Tensor, sizes: Sequence[int], groups: int, window: Geometry
 ) -> ir.Value:
     """The transposed convolution with a weight of the given sizes."""
     dilations, rank = window.dilations.tolist(), len(window.kernel)
@@ -128,7 +125,7 @@ def _correlate(
     n: int,
     sizes: Sequence[int],
     groups: int,
-    window: Window,
+    window: Geometry,
 ) -> ir.Value:
     """dW[m, c, k] = Σ narrow[n, m, p]·wide[n, c, tap k of p], as one matrix product a group.
 
@@ -163,7 +160,7 @@ def _correlate(
 def average_pool(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     """Divide by each window's count, then spread with a kernel of ones."""
     x, kernel = operands(node)[0], attribute(node, "kernel_shape", ())
-    window, rank = _window(node, x, node.outputs[0], kernel), len(kernel)
+    window, rank = _geometry(node, x, node.outputs[0], kernel), len(kernel)
     first, last = window.before, window.before + window.wide
     if attribute(node, "count_include_pad", 0):
         # What ceil_mode lets a window overhang is never counted.

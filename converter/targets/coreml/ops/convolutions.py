@@ -8,8 +8,13 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.converter.targets.coreml.ops.windows import Pads, Window, padded, read_window
+from normfold.converter.targets.coreml.ops.windows import (
+    checked_window,
+    pad_arguments,
+    padded,
+)
 from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, size, sliced
+from normfold.runtime.graph.windows import Pads, Window
 
 
 def _kernel(weight: Var) -> list[int]:
@@ -23,18 +28,18 @@ def _with_bias(op: str, x: Var, bias: Var, **arguments: Any) -> Var:
 
 
 def conv(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
-    window = read_window(node, _kernel(weight))
+    window = checked_window(node, _kernel(weight))
     if weight.val is None and (x.rank == 5 or max(window.dilations) > 1):
         raise Unsupported("the weights of a 3-D or dilated convolution must be constant")
     return _with_bias(
         "conv", x, bias, weight=weight, strides=window.strides, dilations=window.dilations,
-        groups=node.attributes.get_int("group", 1), **window.arguments(window.padding(x)),
+        groups=node.attributes.get_int("group", 1), **pad_arguments(window, window.padding(known(x)[2:])),
     )  # fmt: skip
 
 
 def conv_transpose(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     """Only even padding is left to Core ML, as in Apple's converters; the rest is cropped after."""
-    window = read_window(node, _kernel(weight))
+    window = checked_window(node, _kernel(weight))
     crops = _transposed_crops(node, x, window)
     even = all(before == after >= 0 for before, after in crops)
     if not even:
@@ -49,7 +54,7 @@ def conv_transpose(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
         shape = [x.shape[0], weight.shape[1] * groups, *window.spread(x.shape[2:], pads)]
     y = _with_bias(
         "conv_transpose", x, bias, weight=weight, strides=window.strides, groups=groups,
-        dilations=window.dilations, output_shape=shape, **window.arguments(pads),
+        dilations=window.dilations, output_shape=shape, **pad_arguments(window, pads),
     )  # fmt: skip
     if even:
         return y
@@ -64,7 +69,7 @@ def _transposed_crops(node: ir.Node, x: Var, window: Window) -> Pads:
     crops = []
     for axis, (before, after) in enumerate(window.pads):
         span, stride = window.spans[axis] + extras[axis], window.strides[axis]
-        if wanted is not None or window.auto_pad.startswith("SAME"):
+        if wanted is not None or window.is_same:
             total = max(span - stride, 0)  # Runtimes never lengthen for SAME alone.
             if wanted is not None:
                 total = span + stride * (fixed_size(x, 2 + axis) - 1) - wanted[axis - count]
@@ -76,7 +81,7 @@ def _transposed_crops(node: ir.Node, x: Var, window: Window) -> Pads:
 def col2im(node: ir.Node, x: Var, image: Var, block: Var) -> Var:
     """A transposed convolution whose filters each put one column at one place of the block."""
     kernel, spatial = mil.integers(block), mil.integers(image)
-    window, area = read_window(node, kernel), math.prod(kernel)
+    window, area = checked_window(node, kernel), math.prod(kernel)
     axes = zip(spatial, window.pads, window.spans, window.strides, strict=True)
     counts = [(length + sum(pad) - span) // stride + 1 for length, pad, span, stride in axes]
     weight = np.eye(area).reshape(area, 1, *kernel)

@@ -15,6 +15,7 @@ from normfold.converter.targets.coreml.sizes import (
     sliced,
     vector,
 )
+from normfold.runtime.graph import values
 
 _FAR = 2**31 - 1  # Exporters write "to the end" as the largest integer; it arrives clamped.
 
@@ -98,7 +99,7 @@ def split(node: ir.Node, x: Var, lengths: Var = None) -> list[Var]:
         return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(ends)]
     if lengths is not None:
         return list(mb.split(x=x, split_sizes=lengths, axis=axis))
-    if (total := (sizes.declared(node.inputs[0]) or known(x))[axis] or known(x)[axis]) is None:
+    if (total := (values.sizes(node.inputs[0]) or known(x))[axis] or known(x)[axis]) is None:
         length = mb.floor_div(x=mb.add(x=sizes.size(x, axis), y=count - 1), y=count)
         cuts = [None, *(sizes.product([length, index]) for index in range(1, count)), None]
         return [sliced(x, {axis: slice(*pair)}) for pair in itertools.pairwise(cuts)]

@@ -16,6 +16,7 @@ from normfold.converter.targets.coreml.sizes import (
     unsqueeze,
 )
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.norms import in_training_mode, read_epsilon
 
 _MAX_GAIN_ERROR = 2e-3
 """How far rounding the variance and epsilon may move a channel's gain: two float16 steps."""
@@ -26,10 +27,10 @@ _MAX_CANCELLATION = 16
 
 def batch_norm(node: ir.Node, x: Var, *parameters: Var) -> Var:
     """MIL's own op, with its statistics, where it is safe; otherwise a scale and a shift."""
-    if node.attributes.get_int("training_mode", 0):
+    if in_training_mode(node):
         raise Unsupported("it is in training mode; export the network after model.eval()")
     gamma, beta, mean, variance = map(mil.wide, parameters)
-    epsilon = node.attributes.get_float("epsilon", 1e-5)
+    epsilon = read_epsilon(node)
     deviation = np.sqrt(variance + epsilon)
     centred = bool((abs(mean) <= _MAX_CANCELLATION * deviation).all())
     to = mil.dtype(x)
@@ -79,7 +80,7 @@ def _scale_and_shift(x: Var, scale: Array, beta: Array, mean: Array, centred: bo
 
 def _epsilon(node: ir.Node, x: Var) -> float:
     """Never rounded away, or a flat input would give 0 / 0."""
-    epsilon = node.attributes.get_float("epsilon", 1e-5)
+    epsilon = read_epsilon(node)
     return epsilon and max(epsilon, float(np.finfo(mil.dtype(x)).smallest_subnormal))
 
 

@@ -10,7 +10,12 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.converter.targets.coreml.ops.windows import Pads, Window, padded, read_window
+from normfold.converter.targets.coreml.ops.windows import (
+    checked_window,
+    pad_arguments,
+    padded,
+    taps,
+)
 from normfold.converter.targets.coreml.sizes import (
     along,
     fixed_size,
@@ -19,27 +24,16 @@ from normfold.converter.targets.coreml.sizes import (
     sliced,
     unsqueeze,
 )
+from normfold.runtime.graph.values import is_read
+from normfold.runtime.graph.windows import Pads, Window
 
 
-def _overhang(node: ir.Node, x: Var, window: Window, pads: Pads) -> list[int]:
-    """The further padding at each end with which rounding down gives what `ceil_mode` asks for.
+def _with_overhang(window: Window, x: Var, pads: Pads) -> Pads:
+    """The padding with which rounding down gives what `ceil_mode` asks for.
 
     MIL's own `ceil_mode` lacks 3-D and uneven padding, and is silent on what an average counts.
     """
-    if not node.attributes.get_int("ceil_mode", 0) or window.auto_pad.startswith("SAME"):
-        return [0] * len(pads)
-    result = []
-    for size, span, stride, pad in zip(
-        known(x)[2:], window.spans, window.strides, pads, strict=True
-    ):
-        more = max(0, min(stride - 1, span - 1 - pad[1]))  # No window starts past the input.
-        if size is not None:
-            more = max(0, more - (size + sum(pad) + more - span) % stride)
-        result.append(more)
-    return result
-
-
-def _extended(pads: Pads, overhang: list[int]) -> Pads:
+    overhang = window.overhang(known(x)[2:])
     return [(before, after + more) for (before, after), more in zip(pads, overhang, strict=True)]
 
 
@@ -52,7 +46,7 @@ def _pool(op: str, x: Var, window: Window, pads: Pads | None, **arguments: bool)
         x=x,
         kernel_sizes=window.kernel,
         strides=window.strides,
-        **window.arguments(pads),
+        **pad_arguments(window, pads),
         **arguments,
     )
 
@@ -60,27 +54,27 @@ def _pool(op: str, x: Var, window: Window, pads: Pads | None, **arguments: bool)
 def _dilated(op: str, x: Var, window: Window) -> Var:
     """Combine the taps of a window, axis by axis. MIL's pools have no dilation."""
     for axis in range(len(window.kernel)):
-        taps = [sliced(x, {2 + axis: cut}) for cut in window.taps(axis)]
-        x = functools.reduce(lambda a, b: getattr(mb, op)(x=a, y=b), taps)
+        parts = [sliced(x, {2 + axis: cut}) for cut in taps(window, axis)]
+        x = functools.reduce(lambda a, b: getattr(mb, op)(x=a, y=b), parts)
     return x
 
 
 def max_pool(node: ir.Node, given: Var) -> list[Var]:
     x = given if mil.is_float(given) else mil.cast(given, np.float32)  # From 8-bit integers.
-    window, lowest = read_window(node), float(np.finfo(mil.dtype(x)).min)
-    if (pads := window.padding(x)) is not None:
-        pads = _extended(pads, _overhang(node, x, window, pads))
+    window, lowest = checked_window(node), float(np.finfo(mil.dtype(x)).min)
+    if (pads := window.padding(known(x)[2:])) is not None:
+        pads = _with_overhang(window, x, pads)
     if window.spans == window.kernel:
         y = _pool("max_pool", x, window, pads)
     else:
-        y = _dilated("maximum", padded(x, _settled(pads), lowest), window)
+        y = _dilated("maximum", padded(x, _require_fixed(pads), lowest), window)
     results = [mil.cast(y, mil.dtype(given))]
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-        results.append(_first_maxima(node, x, y, window, _settled(pads)))
+    if any(map(is_read, node.outputs[1:])):
+        results.append(_first_maxima(node, x, y, window, _require_fixed(pads)))
     return results
 
 
-def _settled(pads: Pads | None) -> Pads:
+def _require_fixed(pads: Pads | None) -> Pads:
     if pads is None:
         raise Unsupported("this form of pool needs fixed sizes when its padding is SAME")
     return pads
@@ -97,8 +91,8 @@ def _first_maxima(node: ir.Node, x: Var, maxima: Var, window: Window, pads: Pads
         padded(x, pads, float(np.finfo(mil.dtype(x)).min)),
         mil.const(np.array(0, np.int32)),
     )
-    taps = itertools.product(*map(window.taps, range(len(pads))))
-    for cuts in reversed(list(taps)):
+    every_tap = itertools.product(*(taps(window, axis) for axis in range(len(pads))))
+    for cuts in reversed(list(every_tap)):
         hit = mb.equal(x=sliced(framed, dict(enumerate(cuts, 2))), y=maxima)
         step = mb.mul(x=mil.cast(hit, np.int32), y=mb.sub(x=places[cuts], y=found))
         found = mb.add(x=found, y=step)
@@ -107,7 +101,7 @@ def _first_maxima(node: ir.Node, x: Var, maxima: Var, window: Window, pads: Pads
 
 
 def max_unpool(node: ir.Node, x: Var, indices: Var, target: Var = None) -> Var:
-    window, shape = read_window(node), [fixed_size(x, axis) for axis in range(x.rank)]
+    window, shape = checked_window(node), [fixed_size(x, axis) for axis in range(x.rank)]
     shape[2:] = window.spread(shape[2:], window.pads)
     if target is not None and mil.integers(target) != shape:
         raise Unsupported("runtimes disagree on an output_shape that its windows do not imply")
@@ -119,33 +113,34 @@ def max_unpool(node: ir.Node, x: Var, indices: Var, target: Var = None) -> Var:
 
 
 def average_pool(node: ir.Node, x: Var) -> Var:
-    window = read_window(node)
+    window = checked_window(node)
     count_pads = bool(node.attributes.get_int("count_include_pad", 0))
-    pads = window.padding(x)
-    overhang = [] if pads is None else _overhang(node, x, window, pads)
+    pads = window.padding(known(x)[2:])
+    overhang = window.overhang(known(x)[2:])
     if pads is not None and any(overhang):  # It never counts, even where the padding does.
         if count_pads and window.spans != window.kernel:
             raise Unsupported("runtimes disagree on dilations with ceil_mode and count_include_pad")
         if count_pads:
-            x, pads, count_pads = padded(x, pads), [(0, 0)] * len(pads), False
-        pads = _extended(pads, overhang)
+            x, pads, count_pads = padded(x, pads), [(0, more) for more in overhang], False
+        else:
+            pads = _with_overhang(window, x, pads)
     if window.spans == window.kernel:
         return _pool("avg_pool", x, window, pads, exclude_padding_from_average=not count_pads)
-    pads, total = _settled(pads), math.prod(window.kernel)
+    pads, total = _require_fixed(pads), math.prod(window.kernel)
     y = _dilated("add", padded(mb.mul(x=x, y=1 / total), pads), window)
     for axis, pad in enumerate(pads):
         if any(pad) and not count_pads:
             inside = np.pad(np.ones(fixed_size(x, 2 + axis)), pad)
-            taps = np.lib.stride_tricks.sliding_window_view(inside, window.spans[axis])
-            share = taps[:: window.strides[axis], :: window.dilations[axis]].mean(axis=1)
+            windows = np.lib.stride_tricks.sliding_window_view(inside, window.spans[axis])
+            share = windows[:: window.strides[axis], :: window.dilations[axis]].mean(axis=1)
             y = mb.mul(x=y, y=along(1 / share, 2 + axis, x.rank))
     return y
 
 
 def lp_pool(node: ir.Node, x: Var) -> Var:
-    window, p = read_window(node), float(node.attributes.get_int("p", 2))
-    pads = _settled(window.padding(x))
-    pads = _extended(pads, _overhang(node, x, window, pads))
+    window, p = checked_window(node), float(node.attributes.get_int("p", 2))
+    pads = _require_fixed(window.padding(known(x)[2:]))
+    pads = _with_overhang(window, x, pads)
     powers = mb.pow(x=mb.abs(x=x), y=p)
     if window.spans == window.kernel:
         mean = _pool("avg_pool", powers, window, pads, exclude_padding_from_average=False)

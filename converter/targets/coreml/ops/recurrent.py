@@ -8,6 +8,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph import values
 
 MAX_UNROLLED_STEPS = 1024
 
@@ -29,7 +30,7 @@ def _layer(
         x, *states = (None if part is None else sizes.swap(part, 0, 1) for part in (x, *states))
     if lengths is not None and set(mil.integers(lengths)) != {sizes.known(x)[0]}:
         raise Unsupported("its sequences differ in length")
-    hidden = sizes.declared(node.inputs[2])
+    hidden = values.sizes(node.inputs[2])
     assert hidden is not None and hidden[-1] is not None
     zeros = mb.fill(shape=sizes.vector([sizes.size(x, 1), hidden[-1]]), value=mil.scalar(0, x))
     results = [

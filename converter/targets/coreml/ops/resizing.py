@@ -3,6 +3,9 @@
 A resize is separable: along one axis each output is a weighted sum of a few inputs, its taps.
 Where the taps are those of one of Core ML's own ops, that op is written. Otherwise they become a
 matrix product or gathers, which are right for any mode.
+
+This arithmetic must share no formula with the reader's (`runtime/formats/coreml/mil/resizing.py`):
+a mistake made on both sides would cancel when the saved file is checked.
 """
 
 import functools
@@ -17,6 +20,7 @@ from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.sizes import Size, known
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph import values
 
 _MAX_MATRIX_ELEMENTS = 2**20
 _PROBE = 12
@@ -53,7 +57,7 @@ def resize(node: ir.Node, x: Var, roi: Var = None, scales: Var = None, target: V
 
 def _axes(node: ir.Node, x: Var, roi: Var, scales: Var, target: Var) -> list[Axis]:
     chosen = [axis % x.rank for axis in node.attributes.get_ints("axes", range(x.rank))]
-    seen = sizes.declared(node.inputs[0]) or known(x)
+    seen = values.sizes(node.inputs[0]) or known(x)
     old = [seen[axis] or sizes.size(x, axis) for axis in chosen]
     factors: list[Any] = [None] * len(chosen)
     new: list[Size]
