@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.options import CoreMLOptions
-from normfold.converter.targets.coreml.lowerings import LOWERINGS, RESPELT
+from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.support import input_name
 from normfold.converter.targets.coreml.target import prepare
 from normfold.converter.targets.coreml.write import write_package
@@ -26,6 +26,8 @@ from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.formats.onnx.structure import OLDEST_OPSET
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
+RESPELT = ("CastLike", "Constant", "Dropout", "Scatter", "Upsample")
+"""Ops that canonical form removes or turns into those of the table."""
 CLAIMED = sorted({*LOWERINGS, *RESPELT})
 
 
@@ -175,12 +177,10 @@ wrong. An op for which onnx has no test has 0 in both columns.
 - {respelt} are removed or respelt before writing.
 - ONNX output keeps every op, listed or not.
 
-The table has 104 of the 106 ops that onnx2coreml 1.1.0 lists. `com.microsoft::Inverse` inverts a
-matrix, which no convolutional network needs. `ScaledDotProductAttention` is no ONNX op but that
-tool's own fusion of MatMul and Softmax; those ops and ONNX's `Attention` are here.
-
 Not written: `NonMaxSuppression` (export a detector up to its boxes and scores, and suppress in the
-app), `DeformConv`, loops, random ops, quantised ops, bitwise ops and strings.
+app), `DeformConv`, loops, random ops, quantised ops, bitwise ops and strings. Nor are two names
+that onnx2coreml lists: `com.microsoft::Inverse`, which no convolutional network needs, and
+`ScaledDotProductAttention`, which is that tool's own fusion of MatMul and Softmax.
 
 | Op | Inputs that must be constant | Pass | Refused | Why refused |
 |---|---|--:|--:|---|

@@ -187,6 +187,3 @@ LOWERINGS: dict[str, Lowering] = {
     "OneHot": Lowering(indexing.one_hot, (1,)),
     "Trilu": Lowering(indexing.trilu),
 }
-
-RESPELT = ("CastLike", "Constant", "Dropout", "Scatter", "Upsample")
-"""Ops that canonical form removes or turns into those of the table."""

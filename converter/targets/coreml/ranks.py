@@ -18,12 +18,9 @@ from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, Var, integers, mb
 from normfold.converter.targets.coreml.ops import layout
 from normfold.converter.targets.coreml.sizes import Size, product
+from normfold.runtime.graph.ops import ELEMENTWISE, REDUCTIONS
 
 Shape = list[Size]
-
-_ELEMENTWISE = """Abs Add And Cast Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater HardSigmoid
-    HardSwish Identity LeakyRelu Less Log Max Min Mul Neg Not Or Pow Reciprocal Relu Sigmoid Sin
-    Softplus Sqrt Sub Sum Tanh Where""".split()
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def lower_packed(node: ir.Node, *inputs: Var | Packed) -> list[Var | Packed]:
     return results
 
 
-def _again(node: ir.Node, *inputs: Var, **attributes: Any) -> list[Var]:
+def _lower_with(node: ir.Node, *inputs: Var, **attributes: Any) -> list[Var]:
     """The ordinary lowering of the node's op, with some attributes changed."""
     given = {**node.attributes, **attributes}
     other = ir.node(node.op_type, [None], given, num_outputs=len(node.outputs))
@@ -140,8 +137,8 @@ def _transpose(node: ir.Node, x: Packed) -> list[Packed]:
         if len(groups) <= MAX_RANK:
             perm = sorted(range(len(groups)), key=lambda index: wanted.index(groups[index][0]))
         else:
-            done = int(groups[0][0] == wanted[0])
-            following = wanted[len(groups[0]) * done]
+            done = 1 if groups[0][0] == wanted[0] else 0
+            following = wanted[len(groups[0]) if done else 0]
             due = next(index for index, group in enumerate(groups) if group[0] == following)
             parts = groups[:done], groups[done:due], groups[due : due + 1], groups[due + 1 :]
             groups, perm = [list(itertools.chain(*part)) for part in parts], [0, 2, 1, 3]
@@ -165,18 +162,18 @@ def _expand(node: ir.Node, x: Packed, target: Packed) -> list[Packed]:
 
 def _concat(node: ir.Node, *xs: Packed) -> list[Packed]:
     axis = node.attributes["axis"].as_int()
-    return [xs[0].replaced(axis, *_again(node, *(x.around(axis) for x in xs), axis=1))]
+    return [xs[0].replaced(axis, *_lower_with(node, *(x.around(axis) for x in xs), axis=1))]
 
 
 def _along_axis(default: int, node: ir.Node, x: Packed, *others: Packed) -> list[Packed]:
     axis = node.attributes.get_int("axis", default)
-    results = _again(node, x.around(axis), *(other and other.var for other in others), axis=1)
+    results = _lower_with(node, x.around(axis), *(other and other.var for other in others), axis=1)
     return [x.replaced(axis, y) for y in results]
 
 
 def _gather(node: ir.Node, x: Packed, indices: Packed) -> list[Packed]:
     axis = node.attributes.get_int("axis", 0)
-    [y] = _again(node, x.around(axis), indices.view([-1]), axis=1)
+    [y] = _lower_with(node, x.around(axis), indices.view([-1]), axis=1)
     return [x.replaced(axis, y, indices.shape)]
 
 
@@ -190,7 +187,7 @@ def _slice(node: ir.Node, x: Packed, *arguments: Packed | None) -> list[Packed]:
 def _scatter_nd(node: ir.Node, x: Packed, indices: Packed, updates: Packed) -> list[Packed]:
     *places, depth = indices.shape
     rows = indices.view([product(places), depth])
-    [y] = _again(node, x.view(), rows, updates.view([product(places), *x.shape[depth:]]))
+    [y] = _lower_with(node, x.view(), rows, updates.view([product(places), *x.shape[depth:]]))
     return [Packed(y, x.shape)]
 
 
@@ -201,7 +198,7 @@ def _reduce(node: ir.Node, x: Packed, axes: Packed | None = None) -> list[Packed
         chosen = set(every)
     runs = _runs([axis in chosen for axis in every])
     reduced = sizes.vector([index for index, run in enumerate(runs) if run[0] in chosen])
-    [y] = _again(node, x.view(_merged(x.shape, runs)), reduced, keepdims=1)
+    [y] = _lower_with(node, x.view(_merged(x.shape, runs)), reduced, keepdims=1)
     kept = [a for a in every if a not in chosen or node.attributes.get_int("keepdims", 1) != 0]
     return [Packed(y, [1 if axis in chosen else x.shape[axis] for axis in kept])]
 
@@ -210,13 +207,13 @@ def _matmul(node: ir.Node, a: Packed, b: Packed) -> list[Packed]:
     if min(len(a.shape), len(b.shape)) < 2:
         raise Unsupported("it multiplies a tensor of high rank by a vector")
     batch, (first, second) = _broadcast(a.shape[:-2], b.shape[:-2])
-    [y] = _again(node, a.view(first + a.shape[-2:]), b.view(second + b.shape[-2:]))
+    [y] = _lower_with(node, a.view(first + a.shape[-2:]), b.view(second + b.shape[-2:]))
     return [Packed(y, [*batch, a.shape[-2], b.shape[-1]])]
 
 
 RULES: dict[str, Callable[..., list[Packed]]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"), _reduce),
+    **dict.fromkeys(ELEMENTWISE & LOWERINGS.keys(), _elementwise),
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("Softmax", "LogSoftmax"), functools.partial(_along_axis, -1)),
     "Split": functools.partial(_along_axis, 0),
     "Shape": _shape,

@@ -31,9 +31,10 @@ def conv(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     window = checked_window(node, _kernel(weight))
     if weight.val is None and (x.rank == 5 or max(window.dilations) > 1):
         raise Unsupported("the weights of a 3-D or dilated convolution must be constant")
+    pads = window.padding(known(x)[2:])
     return _with_bias(
         "conv", x, bias, weight=weight, strides=window.strides, dilations=window.dilations,
-        groups=node.attributes.get_int("group", 1), **pad_arguments(window, window.padding(known(x)[2:])),
+        groups=node.attributes.get_int("group", 1), **pad_arguments(window, pads),
     )  # fmt: skip
 
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from written_packages import check, noise, one_node, parse
 
+from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph import ops
 
 SEEDS = range(12)
 FAR = 2**63 - 1
@@ -152,6 +154,26 @@ def high_rank(body, sizes="6,12"):
 def test_other_ops_at_high_rank(name):
     assert "shape" not in check(high_rank(HIGH_RANK[name]), (2, 2, 6, 12, 2))
     check(high_rank(HIGH_RANK[name], "p,q"), (2, 2, 6, 12, 2), (2, 2, 3, 15, 2))
+
+
+def applied_at_rank_6(op):
+    """Nodes that apply the op to values within its domain; a second operand is broadcast."""
+    setup = """u = Sigmoid(h) v = ReduceMax(u, axes) w = Exp(u) m = ReduceMean(u, axes)
+        p = Greater(u, m) q = Less(v, m) low = Constant<value_float = 0.4>()"""
+    calls = dict.fromkeys(("And", "Or", "Xor"), "(p, q)") | {
+        "Acosh": "(w)", "Cast": "<to = 6>(w)", "Clip": "(u, low)", "Mod": "<fmod = 1>(w, v)",
+        "Not": "(p)", "Where": "(p, h, v)", "ThresholdedRelu": "(h)", "Shrink": "(h)",
+    }  # fmt: skip
+    usual = "(u)" if op in ops.UNARY else "(u, axes)" if op in ops.REDUCTIONS else "(h, v)"
+    usual = "(u, v)" if op == "Pow" else usual
+    return f"{setup} done = {op}{calls.get(op, usual)} r = Cast<to = 1>(done)"
+
+
+@pytest.mark.parametrize("op", sorted((ops.ELEMENTWISE | ops.REDUCTIONS) & LOWERINGS.keys()))
+def test_every_elementwise_op_and_reduction_at_rank_6(op):
+    model = high_rank(applied_at_rank_6(op))
+    model.opset_import[0].version = 24 if op == "Swish" else 20
+    check(model, (2, 2, 6, 12, 2))
 
 
 @pytest.mark.parametrize(
