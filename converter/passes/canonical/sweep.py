@@ -14,8 +14,9 @@ from normfold.converter.passes.canonical.constants import evaluate
 from normfold.converter.passes.canonical.opsets import upgrade
 from normfold.converter.passes.canonical.peephole import REWRITES, certain_branch
 from normfold.runtime.graph.edits import alias, discard
+from normfold.runtime.graph.expansion import EXPANDING, check_result_size
 from normfold.runtime.graph.inference import ShapeError, Sizes, infer, rank_only
-from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op
+from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op, sizes
 from normfold.runtime.graph.walk import subgraphs
 
 
@@ -81,6 +82,8 @@ class Sweep:
                     "Give --shape sizes that the model accepts.",
                 ) from error
             return
+        if op(node) in EXPANDING:
+            check_result_size(node, sizes(node.outputs[0]) or ())
         if op(node) != "Identity" and (arrays := evaluate(node, opset, self.sizes, self.growth)):
             for value, array in zip(node.outputs, arrays, strict=True):
                 if is_read(value):

@@ -13,6 +13,7 @@ from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unr
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.onnx.structure import check_structure, with_runnable_opset
+from normfold.runtime.graph.expansion import check_expansions
 
 _WANTED = ("an ONNX model", "onnx")
 _CHECKPOINT_KINDS = ("safetensors", "hdf5", "zip", "pickle")
@@ -59,6 +60,7 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
                 _free_negative_sizes(each)
     for graph in graphs:
         _sort(graph, path)
+        check_expansions(graph)
     model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
     for value in model.graph.inputs:
         shape = () if value.shape is None else value.shape.dims
