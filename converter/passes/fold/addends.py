@@ -10,6 +10,7 @@ from normfold.converter.passes.fold.layers import LAYERS
 from normfold.converter.passes.fold.state import State, only_reader
 from normfold.runtime.graph.edits import op
 from normfold.runtime.graph.quantised import Quantised
+from normfold.runtime.graph.windows import read_window
 
 _DEEPEST = 32
 
@@ -102,11 +103,9 @@ def _is_pointwise(state: State, branch: Branch) -> bool:
 def _source(state: State, node: ir.Node) -> ir.Value | None:
     """The input of a node that is a linear map with plain, constant weights."""
     if op(node) == "AveragePool":
-        attributes = node.attributes
-        unpadded = not any(attributes.get_ints("pads", ()))
-        unpadded &= not attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-        uniform = unpadded or attributes.get_int("count_include_pad", 0) != 0
-        return node.inputs[0] if uniform and not attributes.get_int("ceil_mode", 0) else None
+        window = read_window(node)
+        uniform = not window.may_pad or node.attributes.get_int("count_include_pad", 0)
+        return node.inputs[0] if uniform and not window.ceil_mode else None
     if op(node) not in LAYERS:
         return None
     try:

@@ -19,7 +19,7 @@ from normfold.converter.passes.fold.footprints import (
     POINT,
     Footprint,
     add_kernel,
-    read_windows,
+    read_taps,
     regrouped,
     union,
 )
@@ -142,7 +142,7 @@ def _stages(state: State, branch: Branch, lead: Layer) -> list[Footprint]:
         shape = shape_of(branch.source if node is None else node.inputs[0])
         windows = (POINT,) * (len(shape) - 2 if kind == "Conv" else 0)
         if node is not None:
-            windows = read_windows(node, node.attributes["kernel_shape"].as_ints(), shape[2:])
+            windows = read_taps(node, shape[2:])
         channels = len(lead.rows)
         own = Footprint(channels, channels, channels, windows)
     branch.affine.along(lead.out_axis, own.outputs)
@@ -160,7 +160,7 @@ def _footprint(layer: Layer, lead: Layer) -> Footprint:
     kinds = {node.op_type, lead.node.op_type}
     if (len(kinds) > 1 and kinds != {"Gemm", "MatMul"}) or layer.out_axis != lead.out_axis:
         raise Refusal("the branches are of different kinds")
-    windows = read_windows(node, taps, shape_of(layer.x)[2:]) if "Conv" in kinds else ()
+    windows = read_taps(node, shape_of(layer.x)[2:], taps) if "Conv" in kinds else ()
     if "ConvTranspose" in kinds:
         if taps != lead.taps or dict(node.attributes) != dict(lead.node.attributes):
             raise Refusal("the branches differ in their windows")

@@ -14,6 +14,7 @@ from normfold.converter.passes.fold.affine import Affine, Reals, Refusal
 from normfold.runtime.graph.edits import is_read, operand
 from normfold.runtime.graph.inference import Size, quotient
 from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.windows import read_window
 
 Carry = Callable[[ir.Node, Affine, bool], Affine]
 
@@ -135,13 +136,8 @@ def _max_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
 
 def _average_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
     affine.require_uniform(range(2, affine.rank), node.op_type)
-    attributes = node.attributes
-    padded = (
-        any(attributes.get_ints("pads", ()))
-        or attributes.get_string("auto_pad", "NOTSET").startswith("SAME")
-        or attributes.get_int("ceil_mode", 0) != 0
-    )
-    if affine.shifts and padded and attributes.get_int("count_include_pad", 0) != 0:
+    counts_padding = node.attributes.get_int("count_include_pad", 0) and read_window(node).may_pad
+    if affine.shifts and counts_padding:
         raise Refusal("the AveragePool counts its zero padding, which the shift would not reach")
     return affine
 

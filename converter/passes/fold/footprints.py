@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Reals, Refusal
 from normfold.runtime.graph.inference import Size
+from normfold.runtime.graph.windows import read_window
 
 
 @dataclass(frozen=True)
-class Window:
+class Taps:
     """Along one axis, output i reads input i · stride + offset, for each of the offsets.
 
     `reach` is how far the padding goes past the end of the input.
@@ -29,7 +30,7 @@ class Window:
         return (size + slack) // self.stride + 1 if isinstance(size, int) else slack
 
 
-POINT = Window(range(1), 1, 0)
+POINT = Taps(range(1), 1, 0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Footprint:
     groups: int
     inputs: int
     outputs: int
-    windows: tuple[Window, ...]
+    windows: tuple[Taps, ...]
 
     @property
     def taps(self) -> list[int]:
@@ -67,7 +68,7 @@ class Footprint:
         for own, point in zip(self.windows, first.windows, strict=True):
             start, taps = point.offsets.start, own.offsets
             offsets = range(taps.start + start, taps.stop + start, taps.step)
-            windows.append(Window(offsets, own.stride, own.reach + point.reach))
+            windows.append(Taps(offsets, own.stride, own.reach + point.reach))
         groups = math.gcd(self.groups, first.groups)
         return Footprint(groups, first.inputs, self.outputs, tuple(windows))
 
@@ -83,28 +84,21 @@ class Footprint:
         }
 
 
-def read_windows(node: ir.Node, kernel: Sequence[int], sizes: Sequence[Size]) -> tuple[Window, ...]:
-    """Those of a Conv or a pool."""
-    attributes, count = node.attributes, len(kernel)
-    mode = attributes.get_string("auto_pad", "NOTSET")
-    pads = attributes.get_ints("pads", ()) if mode == "NOTSET" else ()
-    windows = []
-    for axis, taps in enumerate(kernel):
-        stride = attributes.get_ints("strides", [1] * count)[axis]
-        dilation = attributes.get_ints("dilations", [1] * count)[axis]
-        extent = (taps - 1) * dilation + 1
-        before, after = (pads[axis], pads[count + axis]) if pads else (0, 0)
-        if mode.startswith("SAME"):
-            size = 1 if stride == 1 else sizes[axis]
-            if not isinstance(size, int) or dilation > 1:
-                raise Refusal("the padding depends on the input's size")
-            total = max(0, extent - 1 - (size - 1) % stride)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-            after = total - before
-        if min(before, after) < 0 or min(stride, dilation) < 1:
-            raise Refusal("the window is not valid")
-        windows.append(Window(range(-before, extent - before, dilation), stride, after))
-    return tuple(windows)
+def read_taps(
+    node: ir.Node, sizes: Sequence[Size], kernel: Sequence[int] | None = None
+) -> tuple[Taps, ...]:
+    """The taps of a Conv or a pool along each spatial axis."""
+    window = read_window(node, kernel)
+    pads = window.padding(sizes)
+    if pads is None or (window.is_same and max(window.dilations) > 1):
+        raise Refusal("the padding depends on the input's size")
+    if np.min(pads) < 0 or min(*window.strides, *window.dilations) < 1:
+        raise Refusal("the window is not valid")
+    axes = zip(pads, window.spans, window.dilations, window.strides, strict=True)
+    return tuple(
+        Taps(range(-before, span - before, dilation), stride, after)
+        for (before, after), span, dilation, stride in axes
+    )
 
 
 def union(parts: Sequence[Footprint], sizes: Sequence[Size]) -> Footprint:
@@ -120,7 +114,7 @@ def union(parts: Sequence[Footprint], sizes: Sequence[Size]) -> Footprint:
         taps = {offset for window in along for offset in window.offsets}
         first, last = min(taps), max(along, key=lambda window: window.offsets[-1])
         spacing = math.gcd(*(tap - first for tap in taps)) or 1
-        windows.append(Window(range(first, max(taps) + 1, spacing), last.stride, last.reach))
+        windows.append(Taps(range(first, max(taps) + 1, spacing), last.stride, last.reach))
     groups = math.gcd(*(part.groups for part in parts))
     return Footprint(groups, parts[0].inputs, parts[0].outputs, tuple(windows))
 

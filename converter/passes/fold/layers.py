@@ -4,7 +4,6 @@ A layer computes  rows · (W (columns · x)) + bias.  Absorbing changes only tho
 vectors; W is read, scaled and rounded once, when the layer is written.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +22,7 @@ from normfold.runtime.graph.edits import insert, op, operand, set_inputs
 from normfold.runtime.graph.lineage import mark_rescaled, takes_over
 from normfold.runtime.graph.quantised import Quantised, read_quantised
 from normfold.runtime.graph.values import add_constant, constant, label
+from normfold.runtime.graph.windows import read_window
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -115,7 +115,7 @@ class Layer:
         if before.shifts:
             if self.node.op_type == "ConvTranspose":
                 raise Refusal("a ConvTranspose would spread the shift unevenly")
-            if _pads(self.node, self.taps):
+            if read_window(self.node, self.taps).may_pad:
                 raise Refusal("the Conv pads with zeros, which the shift would not reach")
             view = self._grouped(self._weights())
             offsets = (self.columns * shift).reshape(self.groups, -1)
@@ -145,13 +145,6 @@ class Layer:
                 now = sizes.max(others)
                 if ((now > 0) & (now < faint) & (had.max(others) > 8 * faint)).any():
                     raise too_large(self.dtype)
-
-
-def _pads(node: ir.Node, kernel: tuple[int, ...]) -> bool:
-    mode = node.attributes.get_string("auto_pad", "NOTSET")
-    if mode.startswith("SAME"):
-        return math.prod(kernel) > 1
-    return mode != "VALID" and any(node.attributes.get_ints("pads", ()))
 
 
 def read_layer(node: ir.Node) -> Layer:
