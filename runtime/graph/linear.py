@@ -8,7 +8,7 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.quantised import Quantised, read_quantised
-from normfold.runtime.graph.values import constant, is_constant, op, operand
+from normfold.runtime.graph.values import constant, is_constant, label, op, operand
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,12 @@ class Linear:
         """A view of an array laid out like W, as (group, output, input, *kernel)."""
         view = weights.reshape(self.groups, -1, *weights.shape[1:])
         return view.swapaxes(1, 2) if self.transposed else view
+
+    def requantised(self, factors: Array) -> ir.Value:
+        """New quantised weights in front of the node, with a factor on each output channel."""
+        assert self.quantised and self.quantised_by_output
+        name = f"{label(self.node)}.weight"
+        return self.quantised.write(self.node, factors, int(self.transposed), name)
 
     def bias(self) -> Array | None:
         """What is added, in float64 with the outputs on its last axis; None if it is computed."""

@@ -6,10 +6,9 @@ import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Refusal
 from normfold.converter.passes.fold.carry import shape_of
-from normfold.converter.passes.fold.layers import LAYERS
 from normfold.converter.passes.fold.state import State, only_reader
 from normfold.runtime.graph.edits import op
-from normfold.runtime.graph.quantised import Quantised
+from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.windows import read_window
 
 _DEEPEST = 32
@@ -106,11 +105,11 @@ def _source(state: State, node: ir.Node) -> ir.Value | None:
         window = read_window(node)
         uniform = not window.may_pad or node.attributes.get_int("count_include_pad", 0)
         return node.inputs[0] if uniform and not window.ceil_mode else None
-    if op(node) not in LAYERS:
+    if op(node) not in LINEAR:
         return None
     try:
         layer = state.layer(node)
     except Refusal:
         return None
-    plain = not isinstance(layer.stored, Quantised) and layer.bias.ndim == 1
+    plain = not layer.quantised and layer.offset.ndim == 1
     return layer.x if plain and layer.in_axis == layer.out_axis else None

@@ -23,10 +23,11 @@ from normfold.converter.passes.fold.footprints import (
     regrouped,
     union,
 )
-from normfold.converter.passes.fold.layers import LAYERS, Layer
+from normfold.converter.passes.fold.layers import Layer
 from normfold.converter.passes.fold.state import State
 from normfold.converter.passes.fold.steps import pending_step
 from normfold.runtime.graph.edits import insert, op, supersede
+from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.values import label
 
 _MOST_TRIES = 16
@@ -116,7 +117,7 @@ def _groups(state: State, family: list[Addend]) -> list[list[Addend]]:
 
 def _plan(state: State, branches: Sequence[Branch]) -> tuple[Footprint, Layer]:
     """The footprint of the sum, and the layer that it is modelled on."""
-    lead = next((state.layer(b.node) for b in branches if b.node and op(b.node) in LAYERS), None)
+    lead = next((state.layer(b.node) for b in branches if b.node and op(b.node) in LINEAR), None)
     if lead is None:
         raise Refusal("no branch is a layer")
     stages = [_stages(state, branch, lead) for branch in branches]
@@ -134,7 +135,7 @@ def _stages(state: State, branch: Branch, lead: Layer) -> list[Footprint]:
     """The footprint of each of a branch's one or two maps."""
     node, kind = branch.node, lead.node.op_type
     before = [] if branch.first is None else _stages(state, branch.first, lead)
-    if node is not None and op(node) in LAYERS:
+    if node is not None and op(node) in LINEAR:
         own = _footprint(state.layer(node), lead)
     elif kind == "ConvTranspose" or (node is not None and kind != "Conv"):
         raise Refusal("the branches are of different kinds")
@@ -143,7 +144,7 @@ def _stages(state: State, branch: Branch, lead: Layer) -> list[Footprint]:
         windows = (POINT,) * (len(shape) - 2 if kind == "Conv" else 0)
         if node is not None:
             windows = read_taps(node, shape[2:])
-        channels = len(lead.rows)
+        channels = lead.outputs
         own = Footprint(channels, channels, channels, windows)
     branch.affine.along(lead.out_axis, own.outputs)
     if branch.first and own.pads and _weights(state, branch.first, lead)[1].any():
@@ -165,7 +166,7 @@ def _footprint(layer: Layer, lead: Layer) -> Footprint:
         if taps != lead.taps or dict(node.attributes) != dict(lead.node.attributes):
             raise Refusal("the branches differ in their windows")
         windows = tuple(replace(POINT, offsets=range(count)) for count in taps)
-    return Footprint(layer.groups, len(layer.columns), len(layer.rows), windows)
+    return Footprint(layer.groups, layer.inputs, layer.outputs, windows)
 
 
 def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.Node]) -> ir.Value:
@@ -194,17 +195,19 @@ def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.N
         add_kernel(total, whole, kernel, _overall(_stages(state, branch, lead)))
         bias += offset
     stored = total.swapaxes(1, 2) if lead.transposed else total
+    stored = np.ascontiguousarray(stored).reshape(-1, *stored.shape[2:])
     layer = replace(
         lead,
-        stored=np.ascontiguousarray(stored).reshape(-1, *stored.shape[2:]),
+        merged=stored,
+        shape=stored.shape,
         groups=whole.groups,
         rows=np.ones(whole.outputs),
         columns=np.ones(whole.inputs),
-        bias=bias,
+        offset=bias,
     )
     layer.require_fit(shrinks=False)
     for branch in branches if any(step.shrinks for step in steps) else ():
-        if branch.node and op(branch.node) in LAYERS:
+        if branch.node and op(branch.node) in LINEAR:
             state.layer(branch.node).followed_by(branch.affine).require_fit(shrinks=True)
     old = lead.node
     attributes = whole.attributes() if old.op_type == "Conv" else old.attributes
@@ -221,9 +224,9 @@ def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.N
 def _weights(state: State, branch: Branch, lead: Layer) -> tuple[Reals, Reals]:
     """A branch's kernel, as (group, output, input, *taps), and its bias."""
     *before, own = _stages(state, branch, lead)
-    if branch.node is not None and op(branch.node) in LAYERS:
+    if branch.node is not None and op(branch.node) in LINEAR:
         layer = state.layer(branch.node).followed_by(branch.affine)
-        kernel, bias = layer.kernel(), layer.bias
+        kernel, bias = layer.kernel(), layer.offset
     else:
         scale, bias = branch.affine.along(lead.out_axis, own.outputs)
         mean = np.ones(own.taps) / math.prod(own.taps)

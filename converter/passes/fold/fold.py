@@ -158,7 +158,7 @@ def _is_bias(state: State, step: Step, changes: list[Change]) -> bool:
         and any(
             isinstance(change, Layer)
             and change.node.op_type == "MatMul"
-            and not state.layer(change.node).bias.any()
+            and not state.layer(change.node).offset.any()
             for change in changes
         )
     )

@@ -12,11 +12,12 @@ import onnx_ir as ir
 from normfold.converter.passes.fold.affine import Affine, Refusal
 from normfold.converter.passes.fold.carry import CARRIES, for_operand, part_of, shape_of, whole_of
 from normfold.converter.passes.fold.gains import GAINS, Gain
-from normfold.converter.passes.fold.layers import LAYERS, Layer
+from normfold.converter.passes.fold.layers import Layer
 from normfold.converter.passes.fold.state import State, readers
 from normfold.converter.passes.fold.steps import Step
 from normfold.runtime.graph.edits import alias, op, supersede
 from normfold.runtime.graph.lineage import mark_replaced, mark_rescaled
+from normfold.runtime.graph.ops import LINEAR
 
 _DEEPEST, _MOST_VISITS = 48, 4096
 """Bounds on one search, which keep folding linear in the size of the graph."""
@@ -95,7 +96,7 @@ class _Search:
                 return [step.followed_by(affine)]
             self.shrinks |= step.shrinks
             return self.remove(step, step.affine.then(affine), depth)
-        if kind in LAYERS:
+        if kind in LINEAR:
             return [self._fitting(self.state.layer(node).followed_by(affine))]
         if kind in GAINS and y is node.outputs[0]:
             return [self.state.gain(node).followed_by(affine)]
@@ -155,7 +156,7 @@ class _Search:
             if step.statistics is None:
                 raise Refusal("a scale or shift that stays is in the way")
             return [step.preceded_by(affine)]
-        if kind in LAYERS and (layer := self.state.layer(node)).slot == slot:
+        if kind in LINEAR and (layer := self.state.layer(node)).slot == slot:
             return [self._fitting(layer.preceded_by(affine))]
         if kind in ("Mul", "ReduceSum") and _is_half(y) and np.abs(affine.scale).min() < 1:
             raise Refusal("a float16 tensor on the way might overflow")

@@ -8,6 +8,7 @@ from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import discard, op, operand
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
+from normfold.runtime.graph.linear import read_linear
 from normfold.runtime.graph.values import add_constant, constant, label
 
 SAMPLE_NORMS = (
@@ -27,12 +28,17 @@ GUARDS = ("Add", "Clip", "Max")
 """Ops that put an epsilon under a division or a logarithm."""
 
 
+def set_input(node: ir.Node, slot: int, value: ir.Value) -> None:
+    old = node.inputs[slot]
+    node.replace_input_with(slot, value)
+    discard([old])
+
+
 def replace_constant(node: ir.Node, slot: int, array: Array) -> None:
     """Give a node new float32 numbers for an operand, which others may share."""
     old = node.inputs[slot]
     assert old is not None and node.graph is not None
-    node.replace_input_with(slot, add_constant(node.graph, f"{old.name}.safe", array, old.dtype))
-    discard([old])
+    set_input(node, slot, add_constant(node.graph, f"{old.name}.safe", array, old.dtype))
 
 
 def absorb_gemm_factors(graph: ir.Graph) -> None:
@@ -40,6 +46,9 @@ def absorb_gemm_factors(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if op(node) != "Gemm" or not is_float(node.outputs[0]):
             continue
+        if (linear := read_linear(node)) and linear.quantised_by_output and linear.alpha != 1:
+            set_input(node, 1, linear.requantised(np.full(linear.outputs, linear.alpha)))
+            del node.attributes["alpha"]
         for name, slot in (("alpha", 1), ("beta", 2)):
             factor = node.attributes.get_float(name, 1.0)
             if factor != 1 and (array := constant(operand(node, slot))) is not None:

@@ -11,6 +11,7 @@ from normfold.converter.passes.half.constants import SAMPLE_NORMS
 from normfold.converter.passes.half.layers import Layer, as_layer
 from normfold.converter.passes.half.operands import SIZE_READERS, is_float
 from normfold.runtime.graph.edits import is_read, op
+from normfold.runtime.graph.quantised import read_quantised
 from normfold.runtime.graph.values import constant
 
 # These give the same result whatever one factor their first operand bears.
@@ -54,6 +55,10 @@ def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> Flow:
         for value in node.outputs:
             if is_float(value) and value.name and value not in known and constant(value) is None:
                 known[value] = _inherited(value, node, known)
+    sources = {layer.source for layer in flow.layers.values()}
+    for value in known.keys() - sources:  # Quantised weights are judged with their layers.
+        if read_quantised(value) and all(user in flow.layers for user in value.consumers()):
+            del known[value]
     return flow
 
 

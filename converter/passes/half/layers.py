@@ -1,5 +1,6 @@
 """Ops with constant weights, which can give any factor to a channel and take any back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,13 +13,11 @@ from normfold.converter.passes.half.channels import (
     rank,
     usual_channels,
 )
-from normfold.converter.passes.half.constants import replace_constant
+from normfold.converter.passes.half.constants import replace_constant, set_input
 from normfold.converter.passes.half.norms import norm_gain, respell_norm
-from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.values import constant
-
-_MATRICES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+from normfold.runtime.graph.linear import Linear, read_linear
+from normfold.runtime.graph.values import constant, op, operand
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class Layer:
     aligned: bool
     gives: Channels
     weights: Array
+    linear: Linear | None = None
+    """None for a norm, a Mul or a Div, which have one weight for each channel."""
 
     @property
     def target(self) -> ir.Value:
@@ -63,12 +64,10 @@ class Layer:
 
     def bias(self) -> Array:
         """The size of what is added to each output channel."""
-        if self.node.op_type not in _MATRICES or len(self.node.inputs) < 3:
-            return np.zeros(self.gives.size)
-        if (bias := constant(self.node.inputs[2])) is None:
-            return np.zeros(self.gives.size)
-        sizes = np.abs(np.atleast_2d(bias)).max(axis=0).astype(np.float64)
-        return np.broadcast_to(sizes, self.gives.size)
+        bias = self.linear.bias() if self.linear else None
+        return (
+            np.zeros(self.gives.size) if bias is None else np.abs(np.atleast_2d(bias)).max(axis=0)
+        )
 
     def shifts(self, taken: Array, given: Array) -> Array:
         """The power of two for each weight, when source and target bear these powers."""
@@ -76,71 +75,70 @@ class Layer:
         return np.asarray(given.reshape(groups, -1, 1, 1) - self.by_input(taken)[:, None, :, None])
 
 
-def _grouped(node: ir.Node, weights: Array) -> Array:
-    """A view of a matrix op's weights in the order of `Layer.weights`."""
-    if weights.ndim == 2:
-        return (weights if node.attributes.get_int("transB", 0) else weights.T)[None, :, :, None]
-    groups = node.attributes.get_int("group", 1)
-    view = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
-    return view.swapaxes(1, 2) if node.op_type == "ConvTranspose" else view
-
-
-def as_layer(node: ir.Node, known: dict[ir.Value, Channels]) -> Layer | None:
-    if node.domain or node.op_type not in (*_MATRICES, "BatchNormalization", "Mul", "Div"):
+def as_layer(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+    if op(node) in ("Mul", "Div"):
+        return _product(node, known)
+    if op(node) == "BatchNormalization":
+        return _norm(node, known)
+    linear = read_linear(node)
+    if linear is None or linear.x not in known or linear.bias() is None:
         return None
-    operands = {slot: value for slot, value in enumerate(node.inputs) if value is not None}
-    arrays = [array for array in map(constant, operands.values()) if array is not None]
-    slot = int(node.op_type == "Mul" and operands[0] not in known)
-    x = operands[slot]
-    if x not in known or len(arrays) != len(operands) - 1 or not is_float(node.outputs[0]):
+    if linear.quantised and not linear.quantised_by_output:
         return None
-    if not all(array.size for array in arrays):
+    # Quantised weights have no scale for each input channel, so they take one factor for all.
+    taken = channels_on(linear.in_axis, linear.inputs)
+    aligned = known[linear.x] == taken and not linear.quantised
+    weights = _grouped(linear, linear.weights().astype(np.float32, copy=False))
+    gives = channels_on(linear.out_axis, linear.outputs)
+    return Layer(node, linear.slot, linear.x, aligned, gives, weights, linear)
+
+
+def _grouped(linear: Linear, weights: Array) -> Array:
+    """A view of the weights with the kernel on one axis."""
+    return linear.grouped(weights.reshape(*weights.shape[:2], -1))
+
+
+def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+    slot = int(node.op_type == "Mul" and node.inputs[0] not in known)
+    x, factors = node.inputs[slot], constant(node.inputs[1 - slot])
+    if x not in known or factors is None or not factors.size:
         return None
+    gives = usual_channels(node.outputs[0]) if known[x] == WHOLE else known[x]
+    with np.errstate(divide="ignore"):
+        factors = factors if node.op_type == "Mul" else 1 / factors.astype(np.float64)
+    weights = gives.largest(factors).reshape(-1, 1, 1, 1)
+    return Layer(node, slot, x, gives == known[x], gives, weights)
 
-    if node.op_type in ("Mul", "Div"):
-        gives = usual_channels(node.outputs[0]) if known[x] == WHOLE else known[x]
-        with np.errstate(divide="ignore"):
-            factors = arrays[0] if node.op_type == "Mul" else 1 / arrays[0].astype(np.float64)
-        weights = gives.largest(factors).reshape(-1, 1, 1, 1)
-        return Layer(node, slot, x, gives == known[x], gives, weights)
 
-    if node.op_type == "BatchNormalization":
-        if (gain := norm_gain(node)) is None:
-            return None
-        weights = gain.reshape(-1, 1, 1, 1)
-        if (dimensions := rank(x)) is not None:
-            axis = 1 - dimensions
-        elif known[x].size == gain.size:
-            axis = known[x].axis
-        else:
-            return None
-    elif node.op_type in ("Gemm", "MatMul"):
-        if arrays[0].ndim != 2 or node.attributes.get_int("transA", 0) != 0:
-            return None
-        weights, axis = _grouped(node, arrays[0]), -1
-    else:
-        weights, axis = _grouped(node, arrays[0]), 1 - arrays[0].ndim
-    groups, outputs, inputs, _ = weights.shape
-    aligned = known[x] == channels_on(axis, groups * inputs)
-    return Layer(node, slot, x, aligned, channels_on(axis, groups * outputs), weights)
+def _norm(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+    x, gain = node.inputs[0], norm_gain(node)
+    if x not in known or gain is None or not gain.size:
+        return None
+    if (dimensions := rank(x)) is None and known[x].size != gain.size:
+        return None
+    gives = channels_on(known[x].axis if dimensions is None else 1 - dimensions, gain.size)
+    return Layer(node, 0, x, gives == known[x], gives, gain.reshape(-1, 1, 1, 1))
 
 
 def rescale_layer(layer: Layer, taken: Array, given: Array) -> None:
     """Make a layer take channels scaled by 2^taken, and give channels scaled by 2^given."""
-    node = layer.node
+    node, linear = layer.node, layer.linear
     if node.op_type == "BatchNormalization":
         respell_norm(node, layer.by_input(taken).ravel(), given)
         return
-    slot = 1 - layer.slot
-    weights = constant(node.inputs[slot])
-    assert weights is not None
-    if node.op_type in ("Mul", "Div"):
+    if linear is None:
+        factors = constant(node.inputs[1 - layer.slot])
+        assert factors is not None
         shifts = given - taken if node.op_type == "Mul" else taken - given
-        replace_constant(node, slot, np.ldexp(weights, layer.gives.spread(shifts)))
+        replace_constant(node, 1 - layer.slot, np.ldexp(factors, layer.gives.spread(shifts)))
         return
-    weights = np.array(weights, order="C")
-    view = _grouped(node, weights)
-    np.ldexp(view, layer.shifts(taken, given), out=view)
-    replace_constant(node, slot, weights)
-    if given.any() and len(node.inputs) > 2 and (bias := constant(node.inputs[2])) is not None:
+    if linear.quantised:
+        set_input(node, linear.weight_slot, linear.requantised(np.ldexp(1.0, given - taken[0])))
+    else:
+        weights = np.array(linear.weights(), order="C")
+        view = _grouped(linear, weights)
+        np.ldexp(view, layer.shifts(taken, given), out=view)
+        replace_constant(node, linear.weight_slot, weights)
+    if given.any() and operand(node, 2) is not None and (bias := linear.bias()) is not None:
         replace_constant(node, 2, np.ldexp(bias, given))
+        node.attributes.pop("beta", None)

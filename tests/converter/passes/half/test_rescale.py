@@ -180,3 +180,27 @@ def test_a_mul_that_is_added_may_tell_apart_channels_that_were_not():
 
     assert "rescaled" in {repair.kind for repair in report.repairs}
     assert half_error(source, model, {"x": noise(1, 4, 4)}) < 5e-3
+
+
+@pytest.mark.parametrize("form", ["weights first", "transposed input", "quantised", "alpha"])
+def test_rescaling_takes_every_layer_that_folding_takes(form):
+    net = Net("forms")
+
+    def layer(x, gain):
+        if form == "weights first":
+            return net.op("MatMul", net.weight(4, 4, gain=gain), x)
+        if form == "transposed input":
+            return net.op("Gemm", x, net.weight(4, 4, gain=gain), transA=1)
+        codes = net.const(net.rng.integers(-100, 100, (4, 4)), np.int8)
+        if form == "alpha":
+            return net.op("Gemm", x, net.op("DequantizeLinear", codes, net.const(0.01)), alpha=gain)
+        weights = net.op("DequantizeLinear", codes, net.const(gain / 100))
+        return net.op("Gemm", x, weights, net.const(np.arange(4) * min(gain, 1)))
+
+    net.output(layer(net.op("Relu", layer(net.input([4, 4]), 1e6)), 1e-6), [4, 4])
+    net.opset = 20
+
+    model, report = narrowed(net.model(), {"x": noise(4, 4)})
+
+    assert [(repair.kind, repair.cost) for repair in report.repairs] == [("rescaled", "none")]
+    assert half_error(net.model(), model, {"x": noise(4, 4, seed=1)}) < 2e-3
