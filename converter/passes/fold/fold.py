@@ -22,10 +22,10 @@ from normfold.converter.passes.fold.moves import (
 from normfold.converter.passes.fold.report import FoldReport, NormFate
 from normfold.converter.passes.fold.respell import respell_neurons
 from normfold.converter.passes.fold.state import State, only_reader
-from normfold.converter.passes.fold.statistics import health
 from normfold.converter.passes.fold.steps import Step, pending_step, read_step
 from normfold.runtime.graph.edits import make_names_unique, op, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
+from normfold.runtime.graph.norms import norm_warnings, read_epsilon, stored_vectors
 from normfold.runtime.graph.values import label
 
 _MOST_ROUNDS = 8
@@ -107,7 +107,8 @@ def _find_norms(state: State, graph: ir.Graph) -> list[_Norm]:
                 found[nodes[0]] = _Norm(nodes, name, neuron, spelling, [])
             spelt = []
             if step is not None and step.statistics is not None:
-                node, doubts = step.node, health(step.statistics)
+                node = step.node
+                doubts = list(norm_warnings(stored_vectors(node), read_epsilon(node)))
                 found[node] = _Norm([node], label(node), neuron, node.op_type, doubts)
     for node in graph:
         if op(node) == "BatchNormalization" and node not in found:

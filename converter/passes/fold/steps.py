@@ -7,13 +7,23 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Reals, require_fit, too_large
-from normfold.converter.passes.fold.statistics import ROLES, Statistics, read_statistics
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.edits import insert, op, set_inputs, supersede
+from normfold.runtime.graph.norms import (
+    ROLES,
+    NormParameters,
+    in_training_mode,
+    norm_faults,
+    read_epsilon,
+    read_norm,
+    stored_vectors,
+)
 from normfold.runtime.graph.values import add_constant, constant, label
 
 _LARGEST = 1 << 22
 """Constants with more elements are tables or masks, not parameters of a norm."""
+
+_ADVICE = "Export the model from a sound checkpoint."
 
 _ARITHMETIC: dict[
     tuple[str | None, int], Callable[[Reals], tuple[Reals | float, Reals | float]]
@@ -36,8 +46,8 @@ class Step:
     node: ir.Node
     slot: int
     affine: Affine
-    statistics: Statistics | None = None
-    """Those of a BatchNormalization."""
+    statistics: NormParameters | None = None
+    """Set if the node is a BatchNormalization."""
     written: bool = True
     """False while the node does not yet compute what the step says."""
     as_convolution: bool = False
@@ -64,7 +74,7 @@ class Step:
         stats = self.statistics
         assert stats is not None
         scale, shift = after.along(1, len(stats.gamma))
-        stats = replace(stats, gamma=scale * stats.gamma, beta=scale * stats.beta + shift)
+        stats = stats._replace(gamma=scale * stats.gamma, beta=scale * stats.beta + shift)
         return self._with(stats, self.affine.then(after))
 
     def preceded_by(self, before: Affine) -> "Step":
@@ -78,11 +88,11 @@ class Step:
         dtype = self._dtypes[-1]
         require_fit(dtype, mean, variance)
         mean, variance = (a.astype(dtype.numpy()).astype(np.float64) for a in (mean, variance))
-        stats = replace(stats, mean=mean, variance=variance)
+        stats = stats._replace(mean=mean, variance=variance)
         if not (variance + stats.epsilon > 0).all():
             raise too_large(dtype)
         scale, shift = whole.along(1, len(mean))
-        stats = replace(stats, gamma=scale * stats.deviation, beta=shift + scale * mean)
+        stats = stats._replace(gamma=scale * stats.deviation, beta=shift + scale * mean)
         return self._with(stats, whole)
 
     @property
@@ -90,7 +100,7 @@ class Step:
         """Those of a norm's four parameters."""
         return [value.dtype for value in self.node.inputs[1:] if value and value.dtype]
 
-    def _with(self, stats: Statistics, affine: Affine) -> "Step":
+    def _with(self, stats: NormParameters, affine: Affine) -> "Step":
         require_fit(self._dtypes[0], stats.gamma, stats.beta)
         return replace(self, affine=affine, statistics=stats, written=False)
 
@@ -115,8 +125,7 @@ def read_step(node: ir.Node) -> Step | str | None:
         if 1 < numbers.size == max(numbers.shape) and np.isnan(numbers).any():
             raise NormfoldError(
                 f"Node '{label(node)}' ({node.op_type}) has a constant that is NaN in channel "
-                f"{np.isnan(numbers).argmax()}: a NaN parameter or a negative variance. "
-                "Export the model from a sound checkpoint."
+                f"{np.isnan(numbers).argmax()}: a NaN parameter or a negative variance. {_ADVICE}"
             )
         with np.errstate(all="ignore"):
             scale, shift = read(numbers)
@@ -140,15 +149,19 @@ def _grows(x: ir.Value, shape: tuple[int, ...]) -> bool:
 
 
 def _read_norm(node: ir.Node) -> Step | str:
-    stats = read_statistics(node)
-    if isinstance(stats, str):
-        return stats
+    for role, problem in norm_faults(stored_vectors(node), read_epsilon(node)):
+        raise NormfoldError(f"The {role} of norm '{label(node)}' is {problem}. {_ADVICE}")
+    if in_training_mode(node):
+        return "it is in training mode, and normalises with batch statistics"
+    if (stats := read_norm(node)) is None:
+        return "its parameters are only known at run time"
+    if not stats.gamma.size:
+        return "it has no channels"
     if (rank := _rank(node.inputs[0])) is None:
         return "the rank of its input is not known"
-    scale = stats.gamma / stats.deviation
+    scale, shift = stats.scale, stats.beta - stats.scale * stats.mean
     shape = (-1, *[1] * (rank - 2))
-    affine = Affine.of(scale.reshape(shape), (stats.beta - scale * stats.mean).reshape(shape), rank)
-    return Step(node, 0, affine, stats)
+    return Step(node, 0, Affine.of(scale.reshape(shape), shift.reshape(shape), rank), stats)
 
 
 def pending_step(before: ir.Node, x: ir.Value, affine: Affine, name: str) -> Step:

@@ -9,6 +9,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.edits import discard, op, operand
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
 from normfold.runtime.graph.linear import read_linear
+from normfold.runtime.graph.norms import in_training_mode, read_epsilon
 from normfold.runtime.graph.values import add_constant, constant, label
 
 SAMPLE_NORMS = (
@@ -85,8 +86,8 @@ def constant_fault(node: ir.Node) -> str | None:
 def fit_constants(node: ir.Node) -> list[Repair]:
     """Keep a float16 node's bounds finite, and the epsilons that guard a division above zero."""
     raised = []
-    if node.op_type in SAMPLE_NORMS or node.attributes.get_int("training_mode", 0) != 0:
-        epsilon = node.attributes.get_float("epsilon", 1e-5)
+    if node.op_type in SAMPLE_NORMS or in_training_mode(node):
+        epsilon = read_epsilon(node)
         if 0 < epsilon < SMALLEST:
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", SMALLEST)
             raised.append(epsilon)

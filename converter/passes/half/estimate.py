@@ -10,11 +10,11 @@ from normfold.converter.passes.half.channel_maps import BOUNDED, carried_slots
 from normfold.converter.passes.half.channels import Channels, rank
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import Layer
-from normfold.converter.passes.half.norms import norm_parameters
 from normfold.converter.passes.half.sensitivity import ACTIVATIONS
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import SMALLEST, Peaks
 from normfold.runtime.graph.interface import IMAGE_KEY
+from normfold.runtime.graph.norms import read_norm
 from normfold.runtime.graph.values import constant
 
 DEVIATIONS = 8.0
@@ -55,13 +55,13 @@ def norm_statistics(model: ir.Model) -> Statistics:
     """What the norms know of their inputs and outputs, by tensor name. Folding erases it."""
     statistics: Statistics = {}
     for node in model.graph.all_nodes():
-        if (parameters := norm_parameters(node)) is None:
+        if (parameters := read_norm(node)) is None:
             continue
-        gamma, beta, mean, variance, epsilon = parameters
+        gamma, beta, mean, variance, _ = parameters
         x, y = node.inputs[0], node.outputs[0]
         assert x is not None and x.name is not None and y.name is not None
         with np.errstate(all="ignore"):  # Folding refuses faulty parameters, with a message.
-            gain, deviation = np.abs(gamma) / np.sqrt(variance + epsilon), np.sqrt(variance)
+            gain, deviation = np.abs(parameters.scale), np.sqrt(variance)
             size = np.linalg.norm(np.hypot(gamma, beta)) + SMALLEST
             blur = float(_ROUNDING * np.linalg.norm(gain * mean) / size)
             statistics[x.name] = Moments(mean, deviation, blur)
@@ -195,10 +195,7 @@ def _forward(flow: Flow, node: ir.Node, value: ir.Value, peaks: Peaks) -> Array 
 
 
 def _through_layer(layer: Layer, peak: Array) -> Array:
-    if (parameters := norm_parameters(layer.node)) is not None:
-        _, beta, mean, _, _ = parameters
-        return np.asarray(
-            np.abs(layer.weights.ravel()) * np.maximum(layer.by_input(peak).ravel() - abs(mean), 0)
-            + np.abs(beta)
-        )
+    if (norm := read_norm(layer.node)) is not None:
+        centred = np.maximum(layer.by_input(peak).ravel() - np.abs(norm.mean), 0)
+        return np.asarray(np.abs(norm.scale) * centred + np.abs(norm.beta))
     return np.asarray(layer.spread(peak) + layer.bias())

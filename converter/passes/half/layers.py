@@ -14,9 +14,10 @@ from normfold.converter.passes.half.channels import (
     usual_channels,
 )
 from normfold.converter.passes.half.constants import replace_constant, set_input
-from normfold.converter.passes.half.norms import norm_gain, respell_norm
+from normfold.converter.passes.half.norms import respell_norm
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.linear import Linear, read_linear
+from normfold.runtime.graph.norms import read_norm
 from normfold.runtime.graph.values import constant, op, operand
 
 
@@ -111,8 +112,8 @@ def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
 
 
 def _norm(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
-    x, gain = node.inputs[0], norm_gain(node)
-    if x not in known or gain is None or not gain.size:
+    x, norm = node.inputs[0], read_norm(node)
+    if x not in known or norm is None or not (gain := norm.scale).size:
         return None
     if (dimensions := rank(x)) is None and known[x].size != gain.size:
         return None

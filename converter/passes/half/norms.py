@@ -10,31 +10,11 @@ import onnx_ir as ir
 from normfold.converter.passes.half.constants import replace_constant
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.norms import read_norm
 
 # The error that rounding the statistics may cause, on average and in the worst channel.
 _TYPICAL_ERROR, _WORST_ERROR = 2.0**-10, 2.0**-7
 _LOWEST_VARIANCE, _HIGHEST_VARIANCE = 2.0**-10, 2.0**14
-
-
-def norm_parameters(node: ir.Node) -> tuple[Array, Array, Array, Array, float] | None:
-    """gamma, beta, mean, variance and epsilon of a norm with stored statistics, in float64."""
-    if node.op_type != "BatchNormalization" or node.domain:
-        return None
-    arrays = [a.astype(np.float64) for a in map(constant, node.inputs[1:]) if a is not None]
-    if len(arrays) < 4 or node.attributes.get_int("training_mode", 0) != 0:
-        return None
-    gamma, beta, mean, variance = arrays
-    if not gamma.shape == beta.shape == mean.shape == variance.shape == (gamma.size,):
-        return None
-    return gamma, beta, mean, variance, node.attributes.get_float("epsilon", 1e-5)
-
-
-def norm_gain(node: ir.Node) -> Array | None:
-    if (parameters := norm_parameters(node)) is None:
-        return None
-    gamma, _, _, variance, epsilon = parameters
-    return np.asarray(gamma / np.sqrt(variance + epsilon))
 
 
 def _rounded(numbers: Array | float) -> Array:
@@ -43,7 +23,7 @@ def _rounded(numbers: Array | float) -> Array:
 
 def norm_fault(node: ir.Node) -> str | None:
     """What goes wrong when the statistics are simply rounded to float16."""
-    if (parameters := norm_parameters(node)) is None:
+    if (parameters := read_norm(node)) is None:
         return None
     gamma, beta, mean, variance, epsilon = parameters
     total = variance + epsilon
@@ -70,10 +50,10 @@ def respell_norm(node: ir.Node, taken: Array | int = 0, given: Array | int = 0) 
 
     A variance that float16 can hold keeps its meaning.
     """
-    parameters = norm_parameters(node)
+    parameters = read_norm(node)
     assert parameters is not None
     gamma, beta, mean, variance, epsilon = parameters
-    gain = np.ldexp(gamma / np.sqrt(variance + epsilon), given - taken)
+    gain = np.ldexp(parameters.scale, given - taken)
     mean, total = np.ldexp(mean, taken), np.ldexp(variance + epsilon, 2 * taken)
 
     total = np.where((total >= _LOWEST_VARIANCE) & (total <= _HIGHEST_VARIANCE), total, 1.0)

@@ -14,6 +14,7 @@ from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.float16 import Peaks
+from normfold.runtime.graph.norms import read_epsilon
 from normfold.runtime.graph.values import add_constant, constant, label
 
 
@@ -40,7 +41,7 @@ def rescale(flow: Flow, regions: list[Region], peaks: Peaks) -> list[Repair]:
             and (node, 0) in flow.tolerant
             and (x := node.inputs[0]) in powers
         ):
-            epsilon = node.attributes.get_float("epsilon", 1e-5) * 4.0 ** int(powers[x][0])
+            epsilon = read_epsilon(node) * 4.0 ** int(powers[x][0])
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
     for value, own in powers.items():
         _rescale_tensor(flow, value, own, peaks)
