@@ -1,6 +1,6 @@
 """The value that folding moves about: y = scale · x + shift, in float64."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,15 +55,22 @@ class Affine:
             after.scale * self.scale, after.scale * self.shift + after.shift, self.rank
         )
 
-    def negated(self) -> "Affine":
-        return Affine(-self.scale, -self.shift)
-
     def without_shift(self) -> "Affine":
         return Affine.of(self.scale, 0.0, self.rank)
 
     def rearranged(self, move: Callable[[Reals], Reals]) -> "Affine":
         scale, shift = move(self.scale), move(self.shift)
         return Affine.of(scale, shift, scale.ndim)
+
+    def moved(self, places: Mapping[int, int], rank: int) -> "Affine":
+        """The same numbers on a tensor of that rank, with each varying axis at its new place."""
+        axes = self.axes
+
+        def move(array: Reals) -> Reals:
+            padded = array.reshape([array.shape[axis] for axis in axes] + [1] * (rank - len(axes)))
+            return np.moveaxis(padded, range(len(axes)), [places[axis] for axis in axes])
+
+        return Affine(move(self.scale), move(self.shift))
 
     def along(self, axis: int, channels: int) -> tuple[Reals, Reals]:
         """The scale and shift of each channel of that axis."""
@@ -74,10 +81,6 @@ class Affine:
             raise Refusal("the layer's channels lie on another axis")
         ones = np.ones(channels)
         return ones * self.scale.ravel(), ones * self.shift.ravel()
-
-    def require_uniform(self, axes: Collection[int], op_type: str) -> None:
-        if any(axis in axes for axis in self.axes):
-            raise Refusal(f"{op_type} mixes its channels")
 
 
 def fits(array: NDArray[np.floating], dtype: ir.DataType | None) -> bool:

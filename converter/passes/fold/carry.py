@@ -1,24 +1,28 @@
-"""Carrying a scale and shift across an op with one tensor in and one out, where that is exact.
+"""Commuting a scale and shift with an op of one input, where that is exact.
 
-Each rule takes an affine on one side of the op and gives the one on the other side that has the
-same effect: from input to output going `forward`, else from output to input.
+Given an affine on one side of the op, `commute` finds the one on the other side that has the same
+effect: from input to output going `forward`, else from output to input.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Reals, Refusal
-from normfold.runtime.graph.edits import is_read, operand
-from normfold.runtime.graph.inference import Size, quotient
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.channels import MOST_CHANNELS, follow_axis, follow_reshape, part_ranges
+from normfold.runtime.graph.inference import Size
+from normfold.runtime.graph.ops import RESHAPES
+from normfold.runtime.graph.values import constant, extent, is_read, operand
 from normfold.runtime.graph.windows import read_window
 
-Carry = Callable[[ir.Node, Affine, bool], Affine]
-
-_LARGEST = 1 << 22
+_RECTIFIERS = {"Abs", "LeakyRelu", "PRelu", "Relu"}
+_NO_SHIFT = {*_RECTIFIERS, "ReduceSum"}
+_NO_NEGATIVE_SCALE = {*_RECTIFIERS, "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
+_AVERAGES = {"AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"}
+_COPIES = {*RESHAPES, "Cast", "DepthToSpace", "Gather", "Pad", "Slice", "Transpose"}
+COMMUTING = _NO_SHIFT | _NO_NEGATIVE_SCALE | _AVERAGES | _COPIES
 
 
 def shape_of(value: ir.Value | None) -> Sequence[Size]:
@@ -27,227 +31,75 @@ def shape_of(value: ir.Value | None) -> Sequence[Size]:
     return value.shape.dims
 
 
-def _sides(node: ir.Node, forward: bool) -> tuple[Sequence[Size], Sequence[Size]]:
+def commute(node: ir.Node, affine: Affine, forward: bool) -> Affine:
+    """The affine on the other side of a node of one of the `COMMUTING` types."""
+    kind = node.op_type
+    if kind in _NO_SHIFT and affine.shifts:
+        raise Refusal(f"a shift cannot cross {kind}")
+    if kind in _NO_NEGATIVE_SCALE and (affine.scale < 0).any():
+        raise Refusal(f"a negative scale cannot cross {kind}")
+    if (reason := _obstacle(node, affine, forward)) is not None:
+        raise Refusal(reason)
+    if kind in _RECTIFIERS:
+        return affine
     x, y = shape_of(node.inputs[0]), shape_of(node.outputs[0])
-    return (x, y) if forward else (y, x)
+    followed = ((axis, follow_axis(node, axis - len(x))) for axis in range(len(x)))
+    pairs = [(axis, to + len(y)) for axis, to in followed if to is not None]
+    places = dict(pairs) if forward else {to: axis for axis, to in pairs}
+    old, new = (x, y) if forward else (y, x)
+    if all(axis in places for axis in affine.axes):
+        return affine.moved(places, len(new))
+    if kind in RESHAPES:
+        return _reshape(node, affine, old, new)
+    if kind == "DepthToSpace" and not forward and affine.axes == [1]:
+        block = node.attributes["blocksize"].as_int() ** 2
+        if node.attributes.get_string("mode", "DCR") == "DCR":
+            return affine.rearranged(lambda a: np.tile(a, (1, block, 1, 1)))
+        return affine.rearranged(lambda a: np.repeat(a, block, axis=1))
+    raise Refusal(f"{kind} {'cuts' if kind == 'Slice' else 'mixes'} its channels")
 
 
-def _axes(node: ir.Node, slot: int, rank: int) -> list[int] | None:
-    """The axes that an input lists; None if it is left out."""
-    if (value := operand(node, slot)) is None:
-        return None
-    if (axes := constant(value)) is None:
-        raise Refusal(f"the axes of the {node.op_type} are only known at run time")
-    return [int(axis) % rank for axis in axes.flat]
+def _obstacle(node: ir.Node, affine: Affine, forward: bool) -> str | None:
+    """Why this node is an exception to what its type allows."""
+    kind, attributes = node.op_type, node.attributes
+    if kind == "MaxPool" and any(map(is_read, node.outputs[1:])):
+        return "the indices of the MaxPool are used"
+    if affine.shifts and attributes.get_int("count_include_pad", 0) and read_window(node).may_pad:
+        return "the AveragePool counts its zero padding, which the shift would not reach"
+    if attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return "the Resize may fill with a constant"
+    if kind == "Pad":
+        if (pads := constant(node.inputs[1])) is None:
+            return "the padding is only known at run time"
+        fills = attributes.get_string("mode", "constant") == "constant" and (pads > 0).any()
+        fill = np.zeros(1) if operand(node, 2) is None else constant(node.inputs[2])
+        if fills and (fill is None or fill.any() or affine.shifts):
+            return "Pad fills with a constant, which the scale and shift would not reach"
+    if kind == "Cast":
+        types = [value.dtype for value in (*node.inputs, *node.outputs) if value and value.dtype]
+        limits = [float(t.max) for t in types if t.is_floating_point() and t.itemsize > 1]
+        if len(limits) < 2:
+            return "a Cast rounds it"
+        if forward and limits[1] < limits[0]:
+            return "its input might not fit the narrower type of the Cast"
+    return None
 
 
-def _require_no_shift(node: ir.Node, affine: Affine) -> None:
-    if affine.shifts:
-        raise Refusal(f"a shift cannot cross {node.op_type}")
-
-
-def _require_no_negative(node: ir.Node, affine: Affine) -> None:
-    if (affine.scale < 0).any():
-        raise Refusal(f"a negative scale cannot cross {node.op_type}")
-
-
-def _transpose(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    order = node.attributes.get_ints("perm") or range(affine.rank)[::-1]
-    return affine.rearranged(lambda a: a.transpose(order if forward else np.argsort(order)))
-
-
-def _reshape(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    """Follow the varying axes by their place in memory, counted from whichever end is known."""
-    old, new = _sides(node, forward)
-    if not affine.axes:
-        return affine.rearranged(lambda a: a.reshape([1] * len(new)))
+def _reshape(node: ir.Node, affine: Affine, old: Sequence[Size], new: Sequence[Size]) -> Affine:
+    """The axes from the first that varies to the last are followed as one axis of channels."""
     first, last = affine.axes[0], affine.axes[-1] + 1
-    span = [  # An unknown size between two varying axes gives 0, which is refused below.
+    span = [  # An unknown size between two varying axes gives 0, which cannot be followed.
         size if isinstance(size, int) else 0 if had == 1 else had
         for had, size in zip(affine.scale.shape[first:last], old[first:last], strict=True)
     ]
-    period = math.prod(span)
-    found = _from_back(old[last:], period, new) or _from_front(old[:first], period, new)
-    if found is None:
+    if (index := follow_reshape(old[:first], math.prod(span), old[last:], new)) is None:
         raise Refusal(f"its channels cannot be followed through {node.op_type}")
-    index, shape = found
 
     def move(array: Reals) -> Reals:
         spread = np.broadcast_to(array.reshape(array.shape[first:last]), span)
-        return spread.ravel()[index].reshape(shape)
+        return np.asarray(spread.ravel()[index])
 
     return affine.rearranged(move)
-
-
-Placing = tuple[np.ndarray, list[int]]
-"""For each element of the new affine, its place in the old one; and the new one's shape."""
-
-
-def _from_back(inner: Sequence[Size], period: int, new: Sequence[Size]) -> Placing | None:
-    run = quotient(inner, [])  # This many neighbours in memory share a scale.
-    if not isinstance(run, int) or run * period == 0:
-        return None
-    shape, stride, count = [1] * len(new), 1, 1
-    for axis in reversed(range(len(new))):
-        size = new[axis]
-        if not isinstance(size, int) or not count * size > 0:
-            return None
-        if count == 1 and run % (stride * size) == 0:
-            stride *= size
-        else:
-            shape[axis], count = size, count * size
-        if stride * count % (run * period) == 0:
-            return None if count > _LARGEST else (np.arange(count) * stride // run % period, shape)
-    return None
-
-
-def _from_front(outer: Sequence[Size], period: int, new: Sequence[Size]) -> Placing | None:
-    start = next((k for k in range(len(new)) if quotient(outer, new[:k]) == 1), None)
-    if start is None or period == 0:
-        return None
-    shape, count = [1] * len(new), 1
-    for axis in range(start, len(new)):
-        if not isinstance(size := new[axis], int) or not 0 < count * size <= _LARGEST:
-            return None
-        shape[axis], count = size, count * size
-        if count % period == 0:
-            return np.arange(count) // (count // period), shape
-    return None
-
-
-def _squeeze(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    old, new = _sides(node, forward)
-    if (axes := _axes(node, 1, max(len(old), len(new)))) is None:
-        return _reshape(node, affine, forward)
-    return _change_rank(affine, axes, grow=len(new) > len(old))
-
-
-def _change_rank(affine: Affine, axes: Sequence[int], grow: bool) -> Affine:
-    return affine.rearranged(lambda a: (np.expand_dims if grow else np.squeeze)(a, tuple(axes)))
-
-
-def _max_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    if any(map(is_read, node.outputs[1:])):
-        raise Refusal("the indices of the MaxPool are used")
-    affine.require_uniform(range(2, affine.rank), node.op_type)
-    _require_no_negative(node, affine)
-    return affine
-
-
-def _average_pool(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    affine.require_uniform(range(2, affine.rank), node.op_type)
-    counts_padding = node.attributes.get_int("count_include_pad", 0) and read_window(node).may_pad
-    if affine.shifts and counts_padding:
-        raise Refusal("the AveragePool counts its zero padding, which the shift would not reach")
-    return affine
-
-
-def _reduce(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    rank = len(shape_of(node.inputs[0]))
-    axes = _axes(node, 1, rank)
-    if not axes and node.attributes.get_int("noop_with_empty_axes", 0) != 0:
-        return affine
-    axes, dropped = axes or list(range(rank)), not node.attributes.get_int("keepdims", 1)
-    if node.op_type == "ReduceSum":
-        _require_no_shift(node, affine)
-    elif node.op_type != "ReduceMean":
-        _require_no_negative(node, affine)
-    if forward:
-        affine.require_uniform(axes, node.op_type)
-    return _change_rank(affine, axes, grow=not forward) if dropped else affine
-
-
-def _rectifier(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    """f(s x) = s f(x) for s ≥ 0."""
-    _require_no_shift(node, affine)
-    _require_no_negative(node, affine)
-    return affine
-
-
-def _pad(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    pads, axes = constant(node.inputs[1]), _axes(node, 3, affine.rank) or range(affine.rank)
-    if pads is None:
-        raise Refusal("the padding is only known at run time")
-    pairs = pads.reshape(2, -1).T
-    affine.require_uniform([a for a, pair in zip(axes, pairs, strict=True) if pair.any()], "Pad")
-    if node.attributes.get_string("mode", "constant") == "constant" and (pads > 0).any():
-        fill = np.zeros(1) if operand(node, 2) is None else constant(node.inputs[2])
-        if fill is None or fill.any() or affine.shifts:
-            raise Refusal("Pad fills with a constant, which the scale and shift would not reach")
-    return affine
-
-
-def _slice(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    axes = _axes(node, 3, affine.rank)
-    if axes is None and isinstance(count := shape_of(node.inputs[1])[0], int):
-        axes = list(range(count))
-    if any(axis in (axes or affine.axes) for axis in affine.axes):
-        raise Refusal("Slice cuts its channels")
-    return affine
-
-
-def _gather(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    """As when a transformer picks its class token. The index axes replace the gathered one."""
-    axis = node.attributes.get_int("axis", 0) % len(shape_of(node.inputs[0]))
-    count = len(shape_of(node.inputs[1]))
-    old, new = (1, count) if forward else (count, 1)
-    affine.require_uniform(range(axis, axis + old), "Gather")
-    shape = affine.scale.shape
-    return affine.rearranged(lambda a: a.reshape(shape[:axis] + (1,) * new + shape[axis + old :]))
-
-
-def _resize(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    """Every mode takes a weighted mean of the input, unless it extrapolates."""
-    old, new = _sides(node, forward)
-    if node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise Refusal("the Resize may fill with a constant")
-    changed = {axis for axis in affine.axes if old[axis] != new[axis] or old[axis] is None}
-    if (given := operand(node, 2)) is not None:  # A scale of 1.1 may keep a size, not its values.
-        axes = [a % affine.rank for a in node.attributes.get_ints("axes", range(affine.rank))]
-        scales = constant(given)
-        changed = {a for k, a in enumerate(axes) if scales is None or scales[k] != 1}
-    elif any(not isinstance(new[axis], int) for axis in affine.axes):
-        changed = set(affine.axes)
-    affine.require_uniform(changed, "Resize")
-    return affine
-
-
-def _depth_to_space(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    if forward or affine.axes not in ([], [1]):
-        affine.require_uniform(range(affine.rank), "DepthToSpace")
-        return affine
-    block = node.attributes["blocksize"].as_int() ** 2 if affine.axes else 1
-    if node.attributes.get_string("mode", "DCR") == "DCR":
-        return affine.rearranged(lambda a: np.tile(a, (1, block, 1, 1)))
-    return affine.rearranged(lambda a: np.repeat(a, block, axis=1))
-
-
-def _cast(node: ir.Node, affine: Affine, forward: bool) -> Affine:
-    x, y = node.inputs[0], node.outputs[0]
-    assert x is not None
-    if not all(v.dtype and v.dtype.is_floating_point() and v.dtype.itemsize > 1 for v in (x, y)):
-        raise Refusal("a Cast rounds it")
-    assert x.dtype is not None and y.dtype is not None
-    if forward and float(y.dtype.max) < float(x.dtype.max):
-        raise Refusal("its input might not fit the narrower type of the Cast")
-    return affine
-
-
-CARRIES: dict[str | None, Carry] = {
-    **dict.fromkeys(("Abs", "LeakyRelu", "PRelu", "Relu"), _rectifier),
-    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), _average_pool),
-    **dict.fromkeys(("Flatten", "Reshape"), _reshape),
-    **dict.fromkeys(("GlobalMaxPool", "MaxPool"), _max_pool),
-    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _reduce),
-    **dict.fromkeys(("Squeeze", "Unsqueeze"), _squeeze),
-    "Cast": _cast,
-    "DepthToSpace": _depth_to_space,
-    "Gather": _gather,
-    "Pad": _pad,
-    "Resize": _resize,
-    "Slice": _slice,
-    "Transpose": _transpose,
-}
 
 
 def part_of(affine: Affine, node: ir.Node, parts: Sequence[ir.Value | None], index: int) -> Affine:
@@ -255,33 +107,28 @@ def part_of(affine: Affine, node: ir.Node, parts: Sequence[ir.Value | None], ind
     axis = node.attributes.get_int("axis", 0) % affine.rank
     if axis not in affine.axes:
         return affine
-    bounds = _bounds(parts, axis)
-    if bounds[index] == bounds[index + 1]:
+    if not (part := _ranges(parts, axis)[index]):
         return Affine.of(1.0, 0.0, affine.rank)
-    return affine.rearranged(lambda a: a.take(range(bounds[index], bounds[index + 1]), axis))
+    return affine.rearranged(lambda a: a.take(part, axis))
 
 
 def whole_of(affine: Affine, node: ir.Node, parts: Sequence[ir.Value | None], index: int) -> Affine:
     """An affine on one part of a Concat or Split, as one on the whole that spares the others."""
     axis = node.attributes.get_int("axis", 0) % affine.rank
-    bounds = _bounds(parts, axis)
-    shape = list(affine.scale.shape)
-    shape[axis] = bounds[-1]
-    if not 0 < math.prod(shape) <= _LARGEST:
+    ranges, shape = _ranges(parts, axis), list(affine.scale.shape)
+    shape[axis] = ranges[-1].stop
+    if not 0 < math.prod(shape) <= MOST_CHANNELS:
         raise Refusal(f"its channels cannot be followed through {node.op_type}")
     scale, shift = np.ones(shape), np.zeros(shape)
-    part = (*[slice(None)] * axis, slice(bounds[index], bounds[index + 1]))
+    part = (*[slice(None)] * axis, slice(ranges[index].start, ranges[index].stop))
     scale[part], shift[part] = affine.scale, affine.shift
     return Affine.of(scale, shift, affine.rank)
 
 
-def _bounds(parts: Sequence[ir.Value | None], axis: int) -> list[int]:
-    bounds = [0]
-    for part in parts:
-        if not isinstance(size := shape_of(part)[axis], int):
-            raise Refusal("the sizes of the joined parts are not known")
-        bounds.append(bounds[-1] + size)
-    return bounds
+def _ranges(parts: Sequence[ir.Value | None], axis: int) -> list[range]:
+    if (ranges := part_ranges([extent(part, axis) for part in parts])) is None:
+        raise Refusal("the sizes of the joined parts are not known")
+    return ranges
 
 
 def for_operand(affine: Affine, value: ir.Value | None) -> Affine:

@@ -10,7 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Refusal
-from normfold.converter.passes.fold.carry import CARRIES, for_operand, part_of, shape_of, whole_of
+from normfold.converter.passes.fold.carry import (
+    COMMUTING,
+    commute,
+    for_operand,
+    part_of,
+    shape_of,
+    whole_of,
+)
 from normfold.converter.passes.fold.gains import GAINS, Gain
 from normfold.converter.passes.fold.layers import Layer
 from normfold.converter.passes.fold.state import State, readers
@@ -100,8 +107,8 @@ class _Search:
             return [self._fitting(self.state.layer(node).followed_by(affine))]
         if kind in GAINS and y is node.outputs[0]:
             return [self.state.gain(node).followed_by(affine)]
-        if kind in CARRIES and y is node.outputs[0]:
-            return self.backward(node.inputs[0], CARRIES[kind](node, affine, False), depth)
+        if kind in COMMUTING and y is node.outputs[0]:
+            return self.backward(node.inputs[0], commute(node, affine, False), depth)
         if kind == "Concat":
             return [
                 change
@@ -160,8 +167,8 @@ class _Search:
             return [self._fitting(layer.preceded_by(affine))]
         if kind in ("Mul", "ReduceSum") and _is_half(y) and np.abs(affine.scale).min() < 1:
             raise Refusal("a float16 tensor on the way might overflow")
-        if kind in CARRIES and slot == 0:
-            return self.forward(y, CARRIES[kind](node, affine, True), depth)
+        if kind in COMMUTING and slot == 0:
+            return self.forward(y, commute(node, affine, True), depth)
         if kind == "Concat":
             return self.forward(y, whole_of(affine, node, node.inputs, slot), depth)
         if kind == "Split":

@@ -1,7 +1,6 @@
 """Ops that a positive factor passes through, f(k x) = k f(x), and where each channel comes out."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,15 @@ import onnx_ir as ir
 from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, extent, rank
 from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph import ops
+from normfold.runtime.graph.channels import (
+    follow_axis,
+    follow_reshape,
+    from_end,
+    part_ranges,
+    sliced_axes,
+)
+from normfold.runtime.graph.values import constant, ints
 
 BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Softsign", "Erf", "Sin", "Cos")
 """Ops whose results lie between -1 and 1."""
@@ -34,124 +41,16 @@ class Link:
     paired: bool
 
 
-# Given a node, its first operand and that one's channels: the channels of each output, and the
-# channel of the operand that each comes from. None where the op mixes them.
-Route = list[tuple[Channels, Array]] | None
-
-
-def _in_place(channels: Channels) -> Route:
-    return [(channels, np.arange(channels.size))]
-
-
-def _from_end(axes: Array | int, x: ir.Value) -> list[int] | None:
-    listed, dimensions = np.ravel(axes).tolist(), rank(x)
-    if dimensions is None:
-        return listed if all(axis < 0 for axis in listed) else None
-    return [axis % dimensions - dimensions for axis in listed]
-
-
-def _operand(node: ir.Node, slot: int, default: Array | None = None) -> Array | None:
-    absent = slot >= len(node.inputs) or node.inputs[slot] is None
-    return default if absent else constant(node.inputs[slot])
-
-
-def _pool(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    kernel = node.attributes.get_ints("kernel_shape")
-    dimensions = len(kernel) + 2 if kernel else rank(x)
-    return _in_place(channels) if dimensions == 1 - channels.axis else None
-
-
-def _resize(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    scales = _operand(node, 2)
-    if scales is not None and scales.size >= -channels.axis and "axes" not in node.attributes:
-        return _in_place(channels) if scales[channels.axis] == 1 else None
-    return _in_place(channels) if extent(node.outputs[0], channels.axis) == channels.size else None
-
-
-def _pad(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    pads = _operand(node, 1)
-    if pads is None or len(node.inputs) > 3 or pads.reshape(2, -1)[:, channels.axis].any():
-        return None
-    return _in_place(channels)
-
-
-def _transpose(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    if not (order := node.attributes.get_ints("perm", ())):
-        return None
-    axis = list(order).index(channels.axis % len(order)) - len(order)
-    return _in_place(Channels(axis, channels.size))
-
-
-def _reshape(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    """A channel survives in an axis that spans it and some of the axes after it."""
-
-    def span(value: ir.Value, first: int) -> int:
-        return math.prod(extent(value, axis) or 0 for axis in range(first, 0))
-
-    y, wanted = node.outputs[0], span(x, channels.axis)
-    for axis in range(-1, -(rank(y) or 0) - 1, -1):
-        size = extent(y, axis)
-        if wanted and size and span(y, axis) == wanted and size % channels.size == 0:
-            return [(Channels(axis, size), np.arange(size) // (size // channels.size))]
-    return None
-
-
-def _reduce(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    given = _operand(node, 1)
-    if given is None or not (axes := _from_end(given, x)) or channels.axis in axes:
-        return None
-    dropped = 0 if node.attributes.get_int("keepdims", 1) else sum(a > channels.axis for a in axes)
-    return _in_place(Channels(channels.axis + dropped, channels.size))
-
-
-def _slice(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    starts, ends = _operand(node, 1), _operand(node, 2)
-    given = _operand(node, 3, None if starts is None else np.arange(starts.size))
-    if given is None or (axes := _from_end(given, x)) is None:
-        return None
-    if channels.axis not in axes:
-        return _in_place(channels)
-    steps, at = _operand(node, 4, np.ones(len(axes), int)), axes.index(channels.axis)
-    if starts is None or ends is None or steps is None or steps[at] < 0:
-        return None
-    kept = np.arange(channels.size)[int(starts[at]) : int(ends[at]) : int(steps[at])]
-    return [(channels_on(channels.axis, kept.size), kept)] if kept.size else None
-
-
-def _split(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    if (axes := _from_end(node.attributes.get_int("axis", 0), x)) is None:
-        return None
-    if axes != [channels.axis]:
-        return [(channels, np.arange(channels.size))] * len(node.outputs)
-    sizes = [extent(y, channels.axis) or 0 for y in node.outputs]
-    if not all(sizes):
-        return None
-    parts = np.split(np.arange(channels.size), np.cumsum(sizes)[:-1])
-    return [(channels_on(channels.axis, part.size), part) for part in parts]
-
-
-def _mixed(node: ir.Node, x: ir.Value, channels: Channels) -> Route:
-    return None
-
-
-def _each(
-    names: str, route: Callable[[ir.Node, ir.Value, Channels], Route]
-) -> dict[str, Callable[[ir.Node, ir.Value, Channels], Route]]:
-    return dict.fromkeys(names.split(), route)
-
-
-_ROUTES = {
-    **_each("MaxPool AveragePool LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool", _pool),
-    **_each("Reshape Flatten Squeeze Unsqueeze", _reshape),
-    **_each("ReduceMean ReduceSum ReduceMax ReduceMin ReduceL1 ReduceL2", _reduce),
-    **_each("DepthToSpace SpaceToDepth Tile Gather GatherElements GatherND CumSum", _mixed),
-    "Pad": _pad,
-    "Resize": _resize,
-    "Slice": _slice,
-    "Split": _split,
-    "Transpose": _transpose,
+_REARRANGING = {
+    *(ops.SELECTIONS - {"Expand", "Identity"}),
+    *ops.POOLS,
+    *ops.GLOBAL_POOLS,
+    *("CumSum", "Pad", "Resize"),
+    *("ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
 }
-_FIRST_OPERAND = ("Relu", "LeakyRelu", "PRelu", "Neg", "Abs", "Identity", "Expand")
+"""Ops that may move the channels of their first operand to another axis, or mix them."""
+
+_FIRST_OPERAND = {*_REARRANGING, "Abs", "Expand", "Identity", "LeakyRelu", "Neg", "PRelu", "Relu"}
 _EVERY_OPERAND = ("Add", "Sub", "Sum", "Mean", "Max", "Min", "Where", "Clip", "Pad", "Concat")
 _SCALAR_OPERANDS = ("Clip", "Pad")
 
@@ -172,7 +71,7 @@ def carried_slots(node: ir.Node) -> list[int]:
         return [] if node.op_type in _SCALAR_OPERANDS and computed != [0] else floats
     if node.attributes.get_float("extrapolation_value", 0.0):
         return []
-    return [0] if 0 in computed and node.op_type in (*_FIRST_OPERAND, *_ROUTES) else []
+    return [0] if 0 in computed and node.op_type in _FIRST_OPERAND else []
 
 
 def needs_one_factor(node: ir.Node) -> bool:
@@ -191,24 +90,18 @@ def trace_passage(
     operands = {slot: x for slot, x in carried if x is not None and x in known}
     if not operands:
         return {}, []
-    y = node.outputs[0]
     if node.op_type == "Concat" and (joined := _concat(node, operands, known)):
         return joined
-    if node.op_type in _ROUTES:
-        x = operands[0]
-        route = None if known[x] == WHOLE else _ROUTES[node.op_type](node, x, known[x])
-        if route is not None:
-            outputs = dict(zip(node.outputs, route, strict=False))  # MaxPool also gives indices.
-            return {z: found for z, (found, _) in outputs.items()}, [
-                Link(0, x, z, origins, np.arange(origins.size), True)
-                for z, (_, origins) in outputs.items()
-            ]
-        found = WHOLE
-    elif node.op_type in ("MatMul", "Concat"):
+    results = [z for z in node.outputs if is_float(z)]  # A MaxPool also gives indices.
+    if node.op_type in _REARRANGING and (followed := _follow(node, x := operands[0], known[x])):
+        outputs = list(zip(results, followed, strict=False))
+        return {z: channels_on(axis, origins.size) for z, (axis, origins) in outputs}, [
+            Link(0, x, z, origins, np.arange(origins.size), True) for z, (_, origins) in outputs
+        ]
+    if node.op_type in _REARRANGING or node.op_type in ("MatMul", "Concat"):
         found = WHOLE
     else:
         found = max((known[x] for x in node.inputs if x and x in known), key=lambda each: each.size)
-    results = [z for z in node.outputs if is_float(z)] if node.op_type == "Split" else [y]
     return dict.fromkeys(results, found), [
         Link(slot, x, z, np.arange(known[x].size), np.arange(found.size), known[x] == found)
         for slot, x in operands.items()
@@ -216,12 +109,34 @@ def trace_passage(
     ]
 
 
+def _follow(node: ir.Node, x: ir.Value, channels: Channels) -> list[tuple[int, Array]] | None:
+    """For each output, its axis of channels and the channel of x that each of those comes from."""
+    (axis, size), y = channels, node.outputs[0]
+    if channels == WHOLE:
+        return None
+    if (moved := follow_axis(node, axis)) is not None:
+        return [(moved, np.arange(size))] * len(node.outputs)
+    if node.op_type in ops.RESHAPES and x.shape is not None and y.shape is not None:
+        index = follow_reshape(x.shape[:axis], size, x.shape[axis:][1:], y.shape.dims)
+        if index is not None and index.size in index.shape:  # They still lie along one axis.
+            return [(index.shape.index(index.size) - index.ndim, index.ravel())]
+    elif node.op_type == "Slice" and (axes := sliced_axes(node)):
+        starts, ends, steps = ints(node, 1), ints(node, 2), ints(node, 4, [1] * len(axes))
+        if starts and ends and steps and steps[at := axes.index(axis)] > 0:
+            kept = np.arange(size)[starts[at] : ends[at] : steps[at]]
+            return [(axis, kept)] if kept.size else None
+    elif node.op_type == "Split" and from_end([node.attributes.get_int("axis", 0)], rank(x)):
+        parts = part_ranges([extent(z, axis) or None for z in node.outputs])
+        return None if parts is None else [(axis, np.array(part)) for part in parts]
+    return None
+
+
 def _concat(
     node: ir.Node, operands: Mapping[int, ir.Value], known: Mapping[ir.Value, Channels]
 ) -> tuple[dict[ir.Value, Channels], list[Link]] | None:
     y = node.outputs[0]
     given = node.attributes.get_int("axis", 0)
-    axes = next(filter(None, (_from_end(given, v) for v in (y, *operands.values()))), None)
+    axes = next(filter(None, (from_end([given], rank(v)) for v in (y, *operands.values()))), None)
     if axes is None:
         return None
     axis, widest = axes[0], max((known[x] for x in operands.values()), key=lambda each: each.size)
@@ -229,16 +144,16 @@ def _concat(
         spans = dict.fromkeys(operands, np.arange(widest.size))
         found = widest
     else:
-        sizes = [
-            each.size if each is not None and each != WHOLE and each.axis == axis else None
-            for each in (None if x is None else known.get(x) for x in node.inputs)
-        ]
-        lengths = [size or extent(x, axis) or 0 for size, x in zip(sizes, node.inputs, strict=True)]
-        if not all(lengths):
+        counted = {
+            x: known[x].size
+            for x in operands.values()
+            if known[x] != WHOLE and known[x].axis == axis
+        }
+        lengths = [counted.get(x) or extent(x, axis) or None for x in node.inputs if x]
+        if (parts := part_ranges(lengths)) is None:
             return None
-        parts = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
-        spans = {slot: parts[slot] for slot in operands}
-        found = channels_on(axis, sum(lengths))
+        spans = {slot: np.array(parts[slot]) for slot in operands}
+        found = channels_on(axis, parts[-1].stop)
     return {y: found}, [
         Link(slot, x, y, np.arange(known[x].size), spans[slot], paired)
         for slot, x in operands.items()
