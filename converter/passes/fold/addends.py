@@ -7,8 +7,8 @@ import onnx_ir as ir
 from normfold.converter.passes.fold.affine import Affine, Refusal
 from normfold.converter.passes.fold.carry import shape_of
 from normfold.converter.passes.fold.state import State, only_reader
-from normfold.runtime.graph.edits import op
 from normfold.runtime.graph.ops import LINEAR
+from normfold.runtime.graph.values import op
 from normfold.runtime.graph.windows import read_window
 
 _DEEPEST = 32

@@ -26,9 +26,10 @@ from normfold.converter.passes.fold.footprints import (
 from normfold.converter.passes.fold.layers import Layer
 from normfold.converter.passes.fold.state import State
 from normfold.converter.passes.fold.steps import pending_step
-from normfold.runtime.graph.edits import insert, op, supersede
+from normfold.runtime.graph.builder import builder_before
+from normfold.runtime.graph.edits import supersede
 from normfold.runtime.graph.ops import LINEAR
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.values import label, op
 
 _MOST_TRIES = 16
 """Where not all branches of a tensor can merge, each tries this many groups of the others."""
@@ -74,9 +75,9 @@ def _merge_sum(state: State, root: ir.Node, seen: set[ir.Node]) -> int:
         total, *others = results
         rest = [(a.value, a.negative) for a in addends if id(a) not in merged]
         for index, (value, negative) in enumerate([(v, False) for v in others] + rest):
-            name = f"{label(root)}.sum.{index}"
-            shape = _broadcast_shape(total, value)
-            total = insert(root, "Sub" if negative else "Add", [total, value], name, like=y)
+            name, shape = f"{label(root)}.sum.{index}", _broadcast_shape(total, value)
+            kind = "Sub" if negative else "Add"
+            total = builder_before(root).op(kind, total, value, name=name, like=y)
             total.shape = shape
         total.shape = y.shape
         supersede(y, total)
@@ -210,10 +211,11 @@ def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.N
         if branch.node and op(branch.node) in LINEAR:
             state.layer(branch.node).followed_by(branch.affine).require_fit(shrinks=True)
     old = lead.node
-    attributes = whole.attributes() if old.op_type == "Conv" else old.attributes
+    attributes = whole.attributes() if old.op_type == "Conv" else dict(old.attributes)
     inputs = list(old.inputs[:2])
     inputs[lead.slot] = source
-    y = insert(root, old.op_type, inputs, f"{label(old)}.merged", attributes, old.outputs[0])
+    name, like = f"{label(old)}.merged", old.outputs[0]
+    y = builder_before(root).op(old.op_type, *inputs, name=name, like=like, **attributes)
     node = y.producer()
     assert node is not None
     node.name = old.name

@@ -23,10 +23,10 @@ from normfold.converter.passes.fold.report import FoldReport, NormFate
 from normfold.converter.passes.fold.respell import respell_neurons
 from normfold.converter.passes.fold.state import State, only_reader
 from normfold.converter.passes.fold.steps import Step, pending_step, read_step
-from normfold.runtime.graph.edits import make_names_unique, op, supersede
+from normfold.runtime.graph.edits import make_names_unique, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.norms import norm_warnings, read_epsilon, stored_vectors
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.values import label, op
 
 _MOST_ROUNDS = 8
 """One move can clear the way for another, but real models settle in two or three rounds."""

@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Reals, Refusal, require_fit
-from normfold.runtime.graph.edits import operand, set_inputs
-from normfold.runtime.graph.values import add_constant, constant, label
+from normfold.runtime.graph.edits import set_inputs
+from normfold.runtime.graph.ops import SAMPLE_NORMS
+from normfold.runtime.graph.values import add_constant, constant, label, operand
 
-GAINS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
+GAINS = SAMPLE_NORMS - {"RMSNormalization"}  # Which has no beta.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,6 @@ class Gain:
 
 
 def read_gain(node: ir.Node) -> Gain:
-    """A node of one of the `GAINS` types."""
     gamma, given = constant(node.inputs[1]), operand(node, 2)
     beta = np.zeros_like(gamma, float) if given is None else constant(given)
     if gamma is None or beta is None or gamma.ndim != 1 or beta.shape != gamma.shape:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from normfold.converter.passes.fold.state import only_reader
 from normfold.converter.passes.fold.steps import Step
-from normfold.runtime.graph.edits import op
+from normfold.runtime.graph.values import is_constant, op
 
 
 def is_idiom(step: Step) -> bool:
@@ -21,7 +21,7 @@ def _is_layer_norm_gain(step: Step) -> bool:
     """The gamma and the beta of  x / sqrt(…) · gamma + beta."""
     kind, before = op(step.node), step.x.producer()
     scaling = step.node if kind == "Mul" else before if kind == "Add" else None
-    if scaling is None or op(scaling) != "Mul" or not any(map(_is_constant, scaling.inputs)):
+    if scaling is None or op(scaling) != "Mul" or not any(map(is_constant, scaling.inputs)):
         return False
     return _follows(scaling, "Sqrt", ("Cast", "Div", "Mul", "Reciprocal"), 3)
 
@@ -32,10 +32,6 @@ def _is_gelu_half(step: Step) -> bool:
         return False
     gate = only_reader(step.y)
     return _follows(gate if gate and op(gate) == "Mul" else step.node, "Tanh", ("Add", "Mul"), 2)
-
-
-def _is_constant(value: ir.Value | None) -> bool:
-    return value is not None and value.is_initializer()
 
 
 def _follows(node: ir.Node, kind: str, between: Collection[str], most: int) -> bool:

@@ -18,7 +18,8 @@ from normfold.converter.passes.fold.affine import (
     too_large,
 )
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import insert, set_inputs
+from normfold.runtime.graph.builder import builder_after
+from normfold.runtime.graph.edits import set_inputs
 from normfold.runtime.graph.lineage import mark_rescaled, takes_over
 from normfold.runtime.graph.linear import Linear, read_linear
 from normfold.runtime.graph.values import add_constant, label
@@ -154,7 +155,7 @@ def write_layer(layer: Layer) -> None:
     if layer.offset.any():  # A MatMul has no bias of its own.
         shift, y = layer.offset.reshape(-1, *[1] * layer.slot), node.outputs[0]
         bias_value = add_constant(graph, f"{name}.bias", shift, layer.dtype)
-        total = insert(node, "Add", [None, bias_value], f"{name}.add", like=y)
+        total = builder_after(y).op("Add", None, bias_value, name=f"{name}.add", like=y)
         takes_over(total, y)
         total.metadata_props.update(y.metadata_props)
         y.metadata_props.clear()
@@ -165,4 +166,3 @@ def write_layer(layer: Layer) -> None:
         adder = total.producer()
         assert adder is not None
         adder.replace_input_with(0, y)
-        node.append(adder)

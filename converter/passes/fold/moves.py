@@ -22,9 +22,10 @@ from normfold.converter.passes.fold.gains import GAINS, Gain
 from normfold.converter.passes.fold.layers import Layer
 from normfold.converter.passes.fold.state import State, readers
 from normfold.converter.passes.fold.steps import Step
-from normfold.runtime.graph.edits import alias, op, supersede
+from normfold.runtime.graph.edits import alias, supersede
 from normfold.runtime.graph.lineage import mark_replaced, mark_rescaled
 from normfold.runtime.graph.ops import LINEAR
+from normfold.runtime.graph.values import op, use_count
 
 _DEEPEST, _MOST_VISITS = 48, 4096
 """Bounds on one search, which keep folding linear in the size of the graph."""
@@ -86,7 +87,7 @@ class _Search:
             )
         if value.is_graph_output():
             raise Refusal("the tensor is also an output")
-        if len(value._uses) > _MOST_SIZE_READERS or len(readers(value)) > 1:
+        if use_count(value) > _MOST_SIZE_READERS or len(readers(value)) > 1:
             raise Refusal("the tensor has another reader")
         if node.graph is not self.graph:
             raise Refusal("the tensor comes from outside its subgraph")

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from normfold.converter.passes.fold.gains import Gain, read_gain
 from normfold.converter.passes.fold.layers import Layer, read_layer, write_layer
 from normfold.converter.passes.fold.steps import Step, write_step
-from normfold.runtime.graph.edits import op
+from normfold.runtime.graph.ops import SIZE_READERS
+from normfold.runtime.graph.values import op, use_count
 
 
 @dataclass
@@ -50,12 +51,12 @@ class State:
 
 def readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     """The uses that depend on a tensor's numbers."""
-    return [(node, slot) for node, slot in value.uses() if op(node) not in ("Shape", "Size")]
+    return [(node, slot) for node, slot in value.uses() if op(node) not in SIZE_READERS]
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
     """The one node that needs a tensor, if there is only one and it is in the same graph."""
-    if value.is_graph_output() or len(value._uses) != 1:
+    if value.is_graph_output() or use_count(value) != 1:
         return None
     (node,) = value.consumers()
     return node if node.graph is value.graph else None

@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Reals, require_fit, too_large
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.edits import insert, op, set_inputs, supersede
+from normfold.runtime.graph.builder import builder_before
+from normfold.runtime.graph.channels import MOST_CHANNELS
+from normfold.runtime.graph.edits import set_inputs, supersede
 from normfold.runtime.graph.norms import (
     ROLES,
     NormParameters,
@@ -18,10 +20,7 @@ from normfold.runtime.graph.norms import (
     read_norm,
     stored_vectors,
 )
-from normfold.runtime.graph.values import add_constant, constant, label
-
-_LARGEST = 1 << 22
-"""Constants with more elements are tables or masks, not parameters of a norm."""
+from normfold.runtime.graph.values import add_constant, constant, label, op, rank
 
 _ADVICE = "Export the model from a sound checkpoint."
 
@@ -109,15 +108,20 @@ def read_step(node: ir.Node) -> Step | str | None:
     """The step that a node is; or, for a norm that is none, why not."""
     if op(node) == "BatchNormalization":
         return _read_norm(node)
-    if op(node) == "Neg" and (rank := _rank(node.inputs[0])) is not None:
-        return Step(node, 0, Affine.of(-1.0, 0.0, rank))
+    if op(node) == "Neg" and (dimensions := _float_rank(node.inputs[0])) is not None:
+        return Step(node, 0, Affine.of(-1.0, 0.0, dimensions))
     for slot in (0, 1):
         if (read := _ARITHMETIC.get((op(node), slot))) is None:
             continue
         x, other = node.inputs[slot], node.inputs[1 - slot]
-        if x is None or other is None or (rank := _rank(x)) is None or x.const_value is not None:
+        if (
+            x is None
+            or other is None
+            or (dimensions := _float_rank(x)) is None
+            or x.const_value is not None
+        ):
             continue
-        if other.const_value is None or not 0 < other.const_value.size <= _LARGEST:
+        if other.const_value is None or not 0 < other.const_value.size <= MOST_CHANNELS:
             continue
         if (array := constant(other)) is None or _grows(x, array.shape):
             continue
@@ -130,15 +134,13 @@ def read_step(node: ir.Node) -> Step | str | None:
         with np.errstate(all="ignore"):
             scale, shift = read(numbers)
         if np.isfinite(scale).all() and np.isfinite(shift).all():
-            return Step(node, slot, Affine.of(scale, shift, rank))
+            return Step(node, slot, Affine.of(scale, shift, dimensions))
     return None
 
 
-def _rank(x: ir.Value | None) -> int | None:
-    """That of a tensor of reals."""
-    if x is None or x.shape is None or x.dtype is None or not x.dtype.is_floating_point():
-        return None
-    return len(x.shape)
+def _float_rank(x: ir.Value | None) -> int | None:
+    """The rank of a float tensor; None for any other."""
+    return rank(x) if x and x.dtype and x.dtype.is_floating_point() else None
 
 
 def _grows(x: ir.Value, shape: tuple[int, ...]) -> bool:
@@ -157,17 +159,17 @@ def _read_norm(node: ir.Node) -> Step | str:
         return "its parameters are only known at run time"
     if not stats.gamma.size:
         return "it has no channels"
-    if (rank := _rank(node.inputs[0])) is None:
+    if (dimensions := _float_rank(node.inputs[0])) is None:
         return "the rank of its input is not known"
     scale, shift = stats.scale, stats.beta - stats.scale * stats.mean
-    shape = (-1, *[1] * (rank - 2))
-    return Step(node, 0, Affine.of(scale.reshape(shape), shift.reshape(shape), rank), stats)
+    shape = (-1, *[1] * (dimensions - 2))
+    return Step(node, 0, Affine.of(scale.reshape(shape), shift.reshape(shape), dimensions), stats)
 
 
 def pending_step(before: ir.Node, x: ir.Value, affine: Affine, name: str) -> Step:
     """A new step. A placeholder holds its place, so that it is rounded only if it stays."""
     require_fit(x.dtype, affine.scale, affine.shift)
-    node = insert(before, "Identity", [x], name, like=x).producer()
+    node = builder_before(before).op("Identity", x, name=name, like=x).producer()
     assert node is not None
     return Step(node, 0, affine, written=False)
 
@@ -183,6 +185,7 @@ def write_step(step: Step) -> None:
         ]
         set_inputs(node, [x, *parameters])
         return
+    build = builder_before(node, name)
     if step.as_convolution:
         channels = x.shape[1]
         assert isinstance(channels, int)
@@ -190,7 +193,7 @@ def write_step(step: Step) -> None:
         kernel = scale.reshape(-1, *[1] * (affine.rank - 1))
         weight = add_constant(graph, f"{name}.weight", kernel, x.dtype)
         bias = add_constant(graph, f"{name}.bias", shift, x.dtype)
-        supersede(y, insert(node, "Conv", [x, weight, bias], name, {"group": channels}, like=x))
+        supersede(y, build.op("Conv", x, weight, bias, name=name, like=x, group=channels))
         return
     for op_type, role, numbers, needed in (
         ("Mul", "scale", affine.scale, affine.scales or not affine.shifts),
@@ -198,5 +201,5 @@ def write_step(step: Step) -> None:
     ):
         if needed:
             parameter = add_constant(graph, f"{name}.{role}", numbers, x.dtype)
-            x = insert(node, op_type, [x, parameter], f"{name}.{op_type}", like=x)
+            x = build.op(op_type, x, parameter, like=x)
     supersede(y, x)

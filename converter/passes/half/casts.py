@@ -6,7 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.operands import half_inputs, half_outputs, is_float
-from normfold.runtime.graph.edits import alias, subgraphs
+from normfold.runtime.graph.builder import builder_after
+from normfold.runtime.graph.edits import alias
+from normfold.runtime.graph.values import unique_name
+from normfold.runtime.graph.walk import subgraphs, values_of
 
 HALF, SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _SUFFIXES = {HALF: "half", SINGLE: "float"}
@@ -46,7 +49,7 @@ def cast_to_half(
             node.attributes[attribute] = ir.AttrInt64(attribute, HALF)
 
     graphs = list(model.graphs())
-    values = [(graph, value) for graph in graphs for value in _values(graph)]
+    values = [(graph, value) for graph in graphs for value in values_of(graph)]
     names = {value.name for _, value in values}
     for graph, value in values:
         if not is_float(value):
@@ -59,11 +62,6 @@ def cast_to_half(
             _retype_constant(graph, value, readers, leaves_as, names)
         else:
             _retype_result(graph, value, made.get(value, SINGLE), readers, leaves_as, names)
-
-
-def _values(graph: ir.Graph) -> list[ir.Value]:
-    results = (value for node in graph for value in node.outputs)
-    return list(dict.fromkeys((*graph.inputs, *graph.initializers.values(), *results)))
 
 
 def _retype_constant(
@@ -99,22 +97,15 @@ def _retype_result(
     names: set[str | None],
 ) -> None:
     value.type = ir.TensorType(own)
-    producer = value.producer()
     for dtype in sorted({*readers, leaves_as or own} - {own}):
-        cast = ir.node("Cast", [value], {"to": int(dtype)})
-        twin = cast.outputs[0]
-        twin.type, twin.shape = ir.TensorType(dtype), value.shape
-        if dtype == leaves_as and producer is not None:  # Users fetch outputs by name.
+        twin = ir.Value(type=ir.TensorType(dtype), shape=value.shape)
+        if dtype == leaves_as and value.producer():  # Users fetch outputs by name.
             twin.name, value.name = value.name, _twin_name(value, own, names)
             twin.metadata_props.update(value.metadata_props)
             twin.doc_string = value.doc_string
         else:
             twin.name = _twin_name(value, dtype, names)
-        cast.name = f"{twin.name}.cast"
-        if producer is None:
-            graph.insert_before(graph[0], cast) if len(graph) else graph.append(cast)
-        else:
-            graph.insert_after(producer, cast)
+        builder_after(value).node("Cast", [value], [twin], f"{twin.name}.cast", to=int(dtype))
         for user, slot in readers.get(dtype, ()):
             user.replace_input_with(slot, twin)
         if dtype == leaves_as:
@@ -124,8 +115,6 @@ def _retype_result(
 
 
 def _twin_name(value: ir.Value, dtype: ir.DataType, names: set[str | None]) -> str:
-    name = f"{value.name}.{_SUFFIXES.get(dtype, dtype.name.lower())}"
-    while name in names:
-        name += "_"
+    name = unique_name(f"{value.name}.{_SUFFIXES.get(dtype, dtype.name.lower())}", names)
     names.add(name)
     return name

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, extent, rank
+from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on
 from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import ops
@@ -17,7 +17,7 @@ from normfold.runtime.graph.channels import (
     part_ranges,
     sliced_axes,
 )
-from normfold.runtime.graph.values import constant, ints
+from normfold.runtime.graph.values import constant, extent, ints, is_constant, rank
 
 BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Softsign", "Erf", "Sin", "Cos")
 """Ops whose results lie between -1 and 1."""
@@ -58,7 +58,7 @@ _SCALAR_OPERANDS = ("Clip", "Pad")
 def carried_slots(node: ir.Node) -> list[int]:
     """The operands, constants included, that must all bear a factor for the result to bear it."""
     floats = [slot for slot, value in enumerate(node.inputs) if is_float(value)]
-    computed = [slot for slot in floats if constant(node.inputs[slot]) is None]
+    computed = [slot for slot in floats if not is_constant(node.inputs[slot])]
     if node.domain or not computed or not is_float(node.outputs[0]):
         return []
     if node.op_type in PRODUCTS:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.values import extent, rank
 
 
 class Channels(NamedTuple):
@@ -34,18 +35,6 @@ WHOLE = Channels(-1, 1)
 
 def channels_on(axis: int, size: int | None) -> Channels:
     return Channels(axis, size) if size is not None and size > 1 else WHOLE
-
-
-def rank(value: ir.Value | None) -> int | None:
-    return None if value is None or value.shape is None else len(value.shape)
-
-
-def extent(value: ir.Value | None, axis: int) -> int | None:
-    """The size of an axis, where it is fixed."""
-    if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):
-        return None
-    size = value.shape[axis]
-    return size if isinstance(size, int) and size >= 0 else None
 
 
 def usual_channels(value: ir.Value) -> Channels:

@@ -6,24 +6,15 @@ import onnx_ir as ir
 from normfold.converter.passes.half.operands import half_inputs, is_float
 from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.edits import discard, op, operand
+from normfold.runtime.graph.edits import discard
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
 from normfold.runtime.graph.linear import read_linear
 from normfold.runtime.graph.norms import in_training_mode, read_epsilon
-from normfold.runtime.graph.values import add_constant, constant, label
-
-SAMPLE_NORMS = (
-    "InstanceNormalization",
-    "LayerNormalization",
-    "GroupNormalization",
-    "RMSNormalization",
-)
-"""Norms that work out their statistics from each sample."""
+from normfold.runtime.graph.ops import COMPARISONS, QUANTISERS, SAMPLE_NORMS
+from normfold.runtime.graph.values import add_constant, constant, label, op, operand
 
 # An operand of these that is beyond float16's range is beyond the other operand too.
 _BOUNDS = ("Clip", "Min", "Max")
-_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
-_COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 
 GUARDS = ("Add", "Clip", "Max")
 """Ops that put an epsilon under a division or a logarithm."""
@@ -70,10 +61,10 @@ def constant_fault(node: ir.Node) -> str | None:
             and LARGEST < abs(attribute.as_float()) < np.inf
         ):
             return f"its {name} of {attribute.as_float():.3g} is beyond float16"
-    if node.op_type in (*_BOUNDS, *_COMPARISONS):
+    if node.op_type in (*_BOUNDS, *COMPARISONS):
         return None
     for slot, array in float_constants(node):
-        if node.op_type in _QUANTISERS and slot == 1 and np.abs(array).min() < SMALLEST_NORMAL:
+        if node.op_type in QUANTISERS and slot == 1 and np.abs(array).min() < SMALLEST_NORMAL:
             return f"a quantisation step of {np.abs(array).min():.3g} is too small for float16"
         largest = max(array.max(), -array.min())
         if not np.isfinite(largest):  # Float16 holds infinities as they are.

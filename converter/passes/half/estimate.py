@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.channel_maps import BOUNDED, carried_slots
-from normfold.converter.passes.half.channels import Channels, rank
+from normfold.converter.passes.half.channels import Channels
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import Layer
 from normfold.converter.passes.half.sensitivity import ACTIVATIONS
@@ -15,7 +15,8 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import SMALLEST, Peaks
 from normfold.runtime.graph.interface import IMAGE_KEY
 from normfold.runtime.graph.norms import read_norm
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.ops import VIEWS
+from normfold.runtime.graph.values import constant, rank
 
 DEVIATIONS = 8.0
 """How far from its mean a channel is taken to stray; activations have long tails."""
@@ -26,10 +27,10 @@ _ROUNDING = 2.0**-12.3  # The root mean square of float16's relative rounding er
 # How much these grow depends on how many numbers they take in, or how small a divisor gets.
 _GROWING = "MatMul Div CumSum LpPool GlobalLpPool ReduceSum ReduceL1 ReduceL2".split()
 # With one computed operand, these change its deviation by a small factor at most.
-_STEADY = (
-    "Abs Add AveragePool Flatten Identity LeakyRelu MaxPool Neg Pad PRelu Relu Reshape Resize "
-    "Slice Squeeze Sub Transpose Unsqueeze"
-).split()
+_STEADY = {
+    *VIEWS,
+    *"Abs Add AveragePool LeakyRelu MaxPool Neg Pad PRelu Relu Resize Slice Sub".split(),
+}
 
 
 @dataclass(frozen=True)

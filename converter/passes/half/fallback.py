@@ -8,9 +8,8 @@ from normfold.converter.passes.half.estimate import Statistics
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.operands import half_inputs, inner_nodes
 from normfold.converter.passes.half.sensitivity import Needs, range_fault, weight_fault
-from normfold.runtime.graph.edits import op
 from normfold.runtime.graph.float16 import SMALLEST, Peaks, capacity, ceiling, holds_squares
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.values import label, op
 
 Faults = dict[ir.Node, str]
 """Nodes to keep in float32, each with the reason."""

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from normfold.converter.passes.half.channel_maps import Link, needs_one_factor, trace_passage
-from normfold.converter.passes.half.channels import WHOLE, Channels, extent, rank, usual_channels
-from normfold.converter.passes.half.constants import SAMPLE_NORMS
+from normfold.converter.passes.half.channels import WHOLE, Channels, usual_channels
 from normfold.converter.passes.half.layers import Layer, as_layer
-from normfold.converter.passes.half.operands import SIZE_READERS, is_float
-from normfold.runtime.graph.edits import is_read, op
+from normfold.converter.passes.half.operands import is_float
+from normfold.runtime.graph.ops import SAMPLE_NORMS, SIZE_READERS
 from normfold.runtime.graph.quantised import read_quantised
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.values import extent, is_constant, is_read, op, rank
 
 # These give the same result whatever one factor their first operand bears.
 _INDIFFERENT = (*SAMPLE_NORMS, "ArgMax", "ArgMin", "LpNormalization", "Sign")
@@ -53,7 +52,7 @@ def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> Flow:
         if node not in untouchable:
             _trace_node(flow, node)
         for value in node.outputs:
-            if is_float(value) and value.name and value not in known and constant(value) is None:
+            if is_float(value) and value.name and value not in known and not is_constant(value):
                 known[value] = _inherited(value, node, known)
     sources = {layer.source for layer in flow.layers.values()}
     for value in known.keys() - sources:  # Quantised weights are judged with their layers.

@@ -6,19 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import (
-    WHOLE,
-    Channels,
-    channels_on,
-    rank,
-    usual_channels,
-)
+from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, usual_channels
 from normfold.converter.passes.half.constants import replace_constant, set_input
 from normfold.converter.passes.half.norms import respell_norm
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.linear import Linear, read_linear
 from normfold.runtime.graph.norms import read_norm
-from normfold.runtime.graph.values import constant, op, operand
+from normfold.runtime.graph.values import constant, op, operand, rank
 
 
 @dataclass(frozen=True)

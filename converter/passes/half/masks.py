@@ -9,6 +9,7 @@ from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.float16 import Peaks
+from normfold.runtime.graph.ops import SELECTIONS
 from normfold.runtime.graph.values import constant, label
 
 MASK = 1e4
@@ -16,8 +17,7 @@ MASK = 1e4
 
 _LARGEST_SCORE = 1e3
 _EXPONENTIALS = ("Softmax", "Sigmoid", "Exp")
-_MOVERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Slice", "Gather")
-_CARRIERS = ("Add", "Where", "Concat", "Tile", "Trilu", *_MOVERS)
+_KEEP_MASKS = {"Add", "Concat", "Trilu", "Where", *SELECTIONS}
 
 
 def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
@@ -25,7 +25,7 @@ def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
     masks = [
         (node, slot, array, path)
         for node in graph.all_nodes()
-        if node.op_type in (*_CARRIERS, "Mul") and not node.domain
+        if node.op_type in (*_KEEP_MASKS, "Mul") and not node.domain
         for slot, array in float_constants(node)
         if _is_mask(node, slot, array) and (path := _path_to_exponentials(node.outputs[0]))
     ]
@@ -61,7 +61,7 @@ def _holds_flags(value: ir.Value | None) -> bool:
         return False
     if node.op_type == "Sub":
         return (one := constant(node.inputs[0])) is not None and bool((one == 1).all())
-    return node.op_type == "Cast" or (node.op_type in _MOVERS and _holds_flags(node.inputs[0]))
+    return node.op_type == "Cast" or (node.op_type in SELECTIONS and _holds_flags(node.inputs[0]))
 
 
 def _path_to_exponentials(start: ir.Value) -> list[ir.Value]:
@@ -71,7 +71,7 @@ def _path_to_exponentials(start: ir.Value) -> list[ir.Value]:
         if value.is_graph_output() or not is_float(value):
             return []
         for user in value.consumers():
-            if user.op_type in _CARRIERS:
+            if user.op_type in _KEEP_MASKS:
                 path += [result for result in user.outputs if result not in path]
             elif user.op_type not in (*_EXPONENTIALS, "Shape"):
                 return []

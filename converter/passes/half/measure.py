@@ -5,16 +5,18 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import WHOLE, Channels, rank
+from normfold.converter.passes.half.channels import WHOLE, Channels
 from normfold.converter.passes.half.flow import Flow
 from normfold.runtime.base.types import Samples, Tensors
 from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.interface import input_specs
-from normfold.runtime.graph.values import add_constant
+from normfold.runtime.graph.values import rank
+from normfold.runtime.graph.walk import values_of
 from normfold.runtime.samples.batching import Plan, plan
 
-_GAUGE = "#peaks"
+_PEAKS = "#peaks"
 _RUN_SIZE = 1 << 16
 
 
@@ -28,10 +30,10 @@ class Meter:
         self._values = list(flow.channels)
         self._ends = np.cumsum([channels.size for channels in flow.channels.values()])
         self._peaks = np.zeros(self._ends[-1])
-        self._run = exact_runner(_with_gauges(model, flow))
+        self._run = exact_runner(_with_peaks_output(model, flow))
 
     def run(self, feeds: Tensors) -> None:
-        seen = self._run(as_single(feeds))[_GAUGE]
+        seen = self._run(as_single(feeds))[_PEAKS]
         self._peaks = np.maximum(self._peaks, np.where(np.isfinite(seen), seen, 0))
 
     def peaks(self) -> Peaks:
@@ -52,37 +54,24 @@ def as_single(feeds: Tensors) -> Tensors:
     }
 
 
-def _with_gauges(model: ir.Model, flow: Flow) -> ir.Model:
+def _with_peaks_output(model: ir.Model, flow: Flow) -> ir.Model:
     """A copy whose only output is the peaks of all tensors, end to end."""
     copy = model.clone()
-    graph = copy.graph
-    values = {value.name: value for node in graph for value in node.outputs}
-    values.update({value.name: value for value in graph.inputs})
-    gauges = [
-        _gauge(graph, values[value.name], channels) for value, channels in flow.channels.items()
-    ]
-    result = _append(graph, "Concat", *gauges, axis=0)
-    result.name, result.type = _GAUGE, ir.TensorType(ir.DataType.FLOAT)
-    graph.outputs.clear()
-    graph.outputs.append(result)
+    values = {value.name: value for value in values_of(copy.graph)}
+    build = Builder(copy.graph, _PEAKS)
+    peaks = [_peaks(build, values[x.name], channels) for x, channels in flow.channels.items()]
+    result = build.op("Concat", *peaks, name=_PEAKS, axis=0)
+    result.type = ir.TensorType(ir.DataType.FLOAT)
+    copy.graph.outputs.clear()
+    copy.graph.outputs.append(result)
     return copy
 
 
-def _append(graph: ir.Graph, op_type: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
-    node = ir.node(op_type, inputs, attributes, name=f"#gauge{len(graph)}")
-    node.outputs[0].name = node.name
-    graph.append(node)
-    return node.outputs[0]
-
-
-def _gauge(graph: ir.Graph, value: ir.Value, channels: Channels) -> ir.Value:
-    def integers(*numbers: int) -> ir.Value:
-        return add_constant(graph, "#integers", numbers, ir.DataType.INT64)
-
-    sizes = _append(graph, "Abs", value)
+def _peaks(build: Builder, value: ir.Value, channels: Channels) -> ir.Value:
+    sizes = build.op("Abs", value)
     if channels != WHOLE and (after := range(channels.axis + 1, 0)):
-        sizes = _append(graph, "ReduceMax", sizes, integers(*after), keepdims=0)
+        sizes = build.op("ReduceMax", sizes, after, keepdims=0)
     if channels == WHOLE or rank(value) != -channels.axis:
-        rows = _append(graph, "Reshape", sizes, integers(-1, channels.size))
-        sizes = _append(graph, "ReduceMax", rows, integers(0), keepdims=0)
+        rows = build.op("Reshape", sizes, [-1, channels.size])
+        sizes = build.op("ReduceMax", rows, [0], keepdims=0)
     return sizes

@@ -41,10 +41,11 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Runner, Samples
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.dtypes import retype
-from normfold.runtime.graph.edits import make_names_unique, subgraphs
+from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.graph.values import label
+from normfold.runtime.graph.walk import subgraphs
 from normfold.runtime.samples.batching import Batch
 from normfold.runtime.samples.generated import generate
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from normfold.runtime.graph.edits import subgraphs
-from normfold.runtime.graph.values import OPSET, constant
+from normfold.runtime.graph.ops import SIZE_READERS
+from normfold.runtime.graph.values import OPSET, is_constant
+from normfold.runtime.graph.walk import subgraphs
 
 # Operands that hold coordinates or counts, which float16 cannot hold beyond 2048.
 _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
 _SELF_TYPED = ("BitCast", "MelWeightMatrix")  # Their results do not follow their operands' type.
-SIZE_READERS = ("Shape", "Size")
 _CHOSEN = "normfold.float32"
 
 
@@ -101,7 +101,7 @@ def index_arithmetic(graph: ir.Graph) -> set[ir.Node]:
     nodes = [node for node in graph.all_nodes() if not subgraphs(node)]
     found = set()
     for node in nodes:
-        varying = [v for v in node.inputs if v is not None and not _is_constant(v)]
+        varying = [v for v in node.inputs if v is not None and not is_constant(v)]
         if node.op_type in SIZE_READERS:
             sizes.update(node.outputs)
         elif all(value in sizes for value in varying) and (varying or not half_inputs(node)):
@@ -120,10 +120,6 @@ def index_arithmetic(graph: ir.Graph) -> set[ir.Node]:
             found.add(node)
             found.update(u for v in node.outputs for u in v.consumers() if _casts_to_integer(u))
     return found
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return value.is_initializer() or constant(value) is not None
 
 
 def _casts_to_integer(node: ir.Node) -> bool:

@@ -6,16 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.channel_maps import carried_slots
-from normfold.converter.passes.half.constants import SAMPLE_NORMS, replace_constant
+from normfold.converter.passes.half.constants import replace_constant
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import rescale_layer
 from normfold.converter.passes.half.regions import Region
 from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
+from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.norms import read_epsilon
-from normfold.runtime.graph.values import add_constant, constant, label
+from normfold.runtime.graph.ops import SAMPLE_NORMS
+from normfold.runtime.graph.values import constant, label
 
 
 def rescale(flow: Flow, regions: list[Region], peaks: Peaks) -> list[Repair]:
@@ -54,9 +56,9 @@ def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) ->
     tolerant = [use for use in value.uses() if tuple(use) in flow.tolerant]
     plain = scaled = value
     if not flow.can_make(value):
-        scaled = _multiply(flow.graph, value, factor, tolerant, "scale")
+        scaled = _multiply(value, factor, tolerant, "scale")
     elif flow.is_pinned(value):
-        plain = _multiply(flow.graph, value, 1 / factor, strict, "unscale")
+        plain = _multiply(value, 1 / factor, strict, "unscale")
         plain.metadata_props.update(value.metadata_props)
         plain.doc_string = value.doc_string
         for position, output in enumerate(flow.graph.outputs):
@@ -71,19 +73,14 @@ def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) ->
 
 
 def _multiply(
-    graph: ir.Graph, value: ir.Value, factor: Array, uses: Sequence[tuple[ir.Node, int]], role: str
+    value: ir.Value, factor: Array, uses: Sequence[tuple[ir.Node, int]], role: str
 ) -> ir.Value:
     """A Mul of the value for the given uses. Its result starts out under the value's name."""
     name = f"{value.name}.{role}"
-    operand = add_constant(graph, f"{name}.factor", factor, ir.DataType.FLOAT)
-    node = ir.node("Mul", [value, operand], name=name)
-    result = node.outputs[0]
-    result.type, result.shape = value.type, value.shape
+    result = builder_after(value).op(
+        "Mul", value, np.asarray(factor, np.float32), name=name, like=value
+    )
     lineage.takes_over(result, value)
-    if (producer := value.producer()) is None:
-        graph.insert_before(graph[0], node)
-    else:
-        graph.insert_after(producer, node)
     for user, slot in uses:
         user.replace_input_with(slot, result)
     return result

@@ -13,6 +13,7 @@ from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import Layer
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import COSTLY_HEADROOM, COSTLY_LOSS, LARGEST, SMALLEST, Peaks
+from normfold.runtime.graph.ops import SIZE_READERS
 
 Needs = dict[ir.Value, Array]
 
@@ -59,7 +60,7 @@ def find_needs(flow: Flow, peaks: Peaks) -> Needs:
             if gentle and flow.channels[operands[0]] == flow.channels[results[0]]:
                 x = operands.pop(0)
                 needs[x] = np.minimum(needs[x], needs[results[0]])
-        if node.op_type not in ("Shape", "Size"):
+        if node.op_type not in SIZE_READERS:
             for x in operands.values():
                 in_full(x, float(node.op_type in _ABSOLUTE))
     for value in flow.graph.inputs:
