@@ -31,8 +31,6 @@ from normfold.runtime.graph.values import label, op
 _MOST_ROUNDS = 8
 """One move can clear the way for another, but real models settle in two or three rounds."""
 
-_BIAS = "into the MatMul before it"
-
 
 @dataclass(frozen=True)
 class _Norm:
@@ -59,7 +57,7 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     merged = 0
     for graph in () if keep_norms else graphs:
         merged += _fold_graph(state, graph)
-    stays = {node for node in state.notes if node.graph is not None and state.notes[node] != _BIAS}
+    stays = {node for node in state.notes if node.graph is not None} - state.biases
     for graph in () if keep_norms else graphs:
         for run in _runs(state, graph):
             _shorten(state, run)
@@ -130,17 +128,19 @@ def _fold_graph(state: State, graph: ir.Graph) -> int:
         size = len(graph)
         merged += (saved := merge_branches(state, graph))
         for step in state.steps_of(graph):
+            state.biases.discard(step.node)
             try:
                 changes = plan_backward(state, step)
             except Refusal as refusal:
                 state.notes[step.node] = f"backward, {refusal}"
                 continue
             if _is_bias(state, step, changes):
-                state.notes[step.node] = _BIAS
+                state.biases.add(step.node)
+                state.notes[step.node] = "into the MatMul before it"
             else:
                 apply(state, changes, forward=False)
         for step in state.steps_of(reversed(graph)):
-            if state.notes[step.node] != _BIAS:
+            if step.node not in state.biases:
                 try:
                     apply(state, plan_forward(state, step), forward=True)
                 except Refusal as refusal:

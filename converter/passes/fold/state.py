@@ -22,6 +22,8 @@ class State:
     """Like `layers`, only those that have changed."""
     notes: dict[ir.Node, str] = field(default_factory=dict)
     """For each step, where it went or why it stays."""
+    biases: set[ir.Node] = field(default_factory=set)
+    """The Adds that stay as the bias of a MatMul, and so count as folded."""
 
     def layer(self, node: ir.Node) -> Layer:
         return self.layers.get(node) or read_layer(node)
