@@ -103,7 +103,7 @@ def _source(state: State, node: ir.Node) -> ir.Value | None:
     """The input of a node that is a linear map with plain, constant weights."""
     if op(node) == "AveragePool":
         window = read_window(node)
-        uniform = not window.may_pad or node.attributes.get_int("count_include_pad", 0)
+        uniform = not window.may_pad or node.attributes.get_int("count_include_pad")
         return node.inputs[0] if uniform and not window.ceil_mode else None
     if op(node) not in LINEAR:
         return None

@@ -64,7 +64,7 @@ def _obstacle(node: ir.Node, affine: Affine, forward: bool) -> str | None:
     kind, attributes = node.op_type, node.attributes
     if kind == "MaxPool" and any(map(is_read, node.outputs[1:])):
         return "the indices of the MaxPool are used"
-    if affine.shifts and attributes.get_int("count_include_pad", 0) and read_window(node).may_pad:
+    if affine.shifts and attributes.get_int("count_include_pad") and read_window(node).may_pad:
         return "the AveragePool counts its zero padding, which the shift would not reach"
     if attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
         return "the Resize may fill with a constant"

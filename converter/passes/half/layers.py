@@ -96,7 +96,7 @@ def _grouped(linear: Linear, weights: Array) -> Array:
 def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
     slot = int(node.op_type == "Mul" and node.inputs[0] not in known)
     x, factors = node.inputs[slot], constant(node.inputs[1 - slot])
-    if x not in known or factors is None or not factors.size:
+    if x is None or x not in known or factors is None or not factors.size:
         return None
     gives = usual_channels(node.outputs[0]) if known[x] == WHOLE else known[x]
     with np.errstate(divide="ignore"):
@@ -107,7 +107,7 @@ def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
 
 def _norm(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
     x, norm = node.inputs[0], read_norm(node)
-    if x not in known or norm is None or not (gain := norm.scale).size:
+    if x is None or x not in known or norm is None or not (gain := norm.scale).size:
         return None
     if (dimensions := rank(x)) is None and known[x].size != gain.size:
         return None

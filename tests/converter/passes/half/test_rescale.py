@@ -191,7 +191,7 @@ def test_rescaling_takes_every_layer_that_folding_takes(form):
             return net.op("MatMul", net.weight(4, 4, gain=gain), x)
         if form == "transposed input":
             return net.op("Gemm", x, net.weight(4, 4, gain=gain), transA=1)
-        codes = net.const(net.rng.integers(-100, 100, (4, 4)), np.int8)
+        codes = net.const(net.rng.integers(-100, 100, (4, 4)), dtype=np.int8)
         if form == "alpha":
             return net.op("Gemm", x, net.op("DequantizeLinear", codes, net.const(0.01)), alpha=gain)
         weights = net.op("DequantizeLinear", codes, net.const(gain / 100))
