@@ -20,7 +20,7 @@ from normfold.runtime.graph.values import OPSET, constant, label, op, operand
 from normfold.runtime.graph.walk import subgraphs
 
 Size = int | ir.SymbolicDim
-Sizes = dict[ir.Value, Array]
+KnownSizes = dict[ir.Value, Array]
 """Integer tensors that are partly known, as object arrays of `Size`."""
 
 UNKNOWN = ir.SymbolicDim(None)
@@ -37,7 +37,7 @@ class ShapeError(NormfoldError):
         self.cause = cause
 
 
-def infer(node: ir.Node, opset: int = OPSET, sizes: Sizes | None = None) -> None:
+def infer(node: ir.Node, opset: int = OPSET, sizes: KnownSizes | None = None) -> None:
     """Set the type and shape of a node's outputs from those of its inputs."""
     if op(node) == "BatchNormalization":
         _infer_norm(node)
@@ -45,7 +45,7 @@ def infer(node: ir.Node, opset: int = OPSET, sizes: Sizes | None = None) -> None
     if op(node) == "If":
         branches = [graph.outputs for graph in subgraphs(node)]
         for value, one, other in zip(node.outputs, *branches, strict=False):
-            set_type(value, one.type, _either(one.shape, other.shape))
+            set_type(value, one.type, _common_shape(one.shape, other.shape))
         return
     # Opset 22 wrote down what runtimes always did with ceil_mode: no window starts in the padding.
     schema = _schema(node.domain, node.op_type, max(opset, 22) if op(node) in POOLS else opset)
@@ -64,7 +64,7 @@ def infer(node: ir.Node, opset: int = OPSET, sizes: Sizes | None = None) -> None
     if node.op_type == "Resize":
         _scale_sizes(node)
     if (y := node.outputs[0]).shape is None or not y.shape.is_static():
-        _sharpen(node, sizes or {})
+        _fill_in_shape(node, sizes or {})
 
 
 def _infer_norm(node: ir.Node) -> None:
@@ -108,7 +108,7 @@ def set_type(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | No
     value.shape = None if shape is None else shape.copy()
 
 
-def _either(one: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
+def _common_shape(one: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
     if one is None or other is None or len(one) != len(other):
         return None
     return ir.Shape([a if a == b else None for a, b in zip(one, other, strict=True)])
@@ -163,7 +163,7 @@ def _scale_sizes(node: ir.Node) -> None:
             y.shape[axis] = int(np.float32(size) * scale)
 
 
-def _sharpen(node: ir.Node, sizes: Sizes) -> None:
+def _fill_in_shape(node: ir.Node, sizes: KnownSizes) -> None:
     """What onnx leaves unknown, though a rank or a channel count follows from the node."""
     x, y = node.inputs[0] if node.inputs else None, node.outputs[0]
     if node.op_type in CONVOLUTIONS:
@@ -241,7 +241,7 @@ def quotient(whole: Sequence[Size], part: Sequence[Size]) -> Size:
     return left[0] if len(left) == 1 and above == below else UNKNOWN
 
 
-def partly_known(value: ir.Value | None, sizes: Sizes) -> Array | None:
+def partly_known(value: ir.Value | None, sizes: KnownSizes) -> Array | None:
     """An integer scalar or vector as an array of `Size`, if at least its length is known."""
     if value is None or value in sizes:
         return None if value is None else sizes[value]

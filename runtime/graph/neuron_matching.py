@@ -63,7 +63,7 @@ def match_neuron(x: ir.Value, *, only_reader: bool = True) -> NeuronMatch | None
                 reached.append(y)
     tolerance = 4 * float(x.dtype.eps) if x.dtype != ir.DataType.FLOAT16 else 1e-3
     for y in sorted(reached[1:], key=lambda value: -len(needs[value])):
-        inner = [node.outputs[0] for node in needs[y]][:-1] + [x] * only_reader
+        inner = [node.outputs[0] for node in needs[y]][:-1] + ([x] if only_reader else [])
         closed = all(not v.is_graph_output() and needs[y].keys() >= {*v.consumers()} for v in inner)
         if closed and (neuron := _neuron(forms[y], tolerance)) is not None:
             return NeuronMatch(neuron, tuple(needs[y]), y)
@@ -177,20 +177,7 @@ _RULES: dict[str, Callable[..., _Form | None]] = {
     "LeakyRelu": _unary("LeakyRelu", 0.01),
     "Elu": _unary("Elu", 1.0),
     "Swish": _unary("Swish", 1.0),
-    **{
-        f: _unary(f)
-        for f in (
-            "Abs",
-            "Erf",
-            "Exp",
-            "HardSwish",
-            "Log",
-            "Sigmoid",
-            "Softplus",
-            "Softsign",
-            "Tanh",
-        )
-    },
+    **{f: _unary(f) for f in "Abs Erf Exp HardSwish Log Sigmoid Softplus Softsign Tanh".split()},
 }
 
 _PLAIN = {

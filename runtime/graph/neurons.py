@@ -32,17 +32,17 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 INPUT = object()
-"""As an operand of a step: the neuron's own input."""
+"""Stands for the neuron's own input among the operands of a step."""
 
 
-class Step:
+class Op:
     """One op, whose first input is the result of the step before."""
 
     def __init__(self, op: str, *operands: Any, **attributes: Any) -> None:
         self.op, self.operands, self.attributes = op, operands, attributes
 
 
-Form = Callable[[Any, float, float], Sequence[Step]]
+Spelling = Callable[[Any, float, float], Sequence[Op]]
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,17 @@ class Row:
     defaults: Mapping[str, float | None]
     formula: str
     derivative: str
-    onnx: Form
-    coreml: Form
+    onnx: Spelling
+    coreml: Spelling
 
 
-def _onnx_affine(a: float, b: float = 0.0) -> list[Step]:
-    return [Step("Mul", a)] * (a != 1) + [Step("Add", b)] * (b != 0)
+def _onnx_affine(a: float, b: float = 0.0) -> list[Op]:
+    scale = [] if a == 1 else [Op("Mul", a)]
+    return scale if b == 0 else [*scale, Op("Add", b)]
 
 
-def _coreml_affine(a: float, b: float = 0.0) -> list[Step]:
-    return [Step("linear_activation", alpha=a, beta=b)] * (a != 1 or b != 0)
+def _coreml_affine(a: float, b: float = 0.0) -> list[Op]:
+    return [] if (a, b) == (1, 0) else [Op("linear_activation", alpha=a, beta=b)]
 
 
 # A slope of 0 must give 0 for -inf as well.
@@ -79,8 +80,8 @@ NEURONS: dict[str, Row] = {
         {"a": 0.0},
         _RELU,
         _RELU_DERIVATIVE,
-        lambda a, b, c: [Step("LeakyRelu", alpha=a) if a else Step("Relu")],
-        lambda a, b, c: [Step("leaky_relu", alpha=a) if a else Step("relu")],
+        lambda a, b, c: [Op("LeakyRelu", alpha=a) if a else Op("Relu")],
+        lambda a, b, c: [Op("leaky_relu", alpha=a) if a else Op("relu")],
     ),
     "linear": Row(
         {"a": 1.0, "b": 0.0},
@@ -93,112 +94,110 @@ NEURONS: dict[str, Row] = {
         {},
         "sigmoid(x)",
         "sigmoid(x) * (1.0 - sigmoid(x))",
-        lambda a, b, c: [Step("Sigmoid")],
-        lambda a, b, c: [Step("sigmoid")],
+        lambda a, b, c: [Op("Sigmoid")],
+        lambda a, b, c: [Op("sigmoid")],
     ),
     "hard_sigmoid": Row(
         {"a": 0.2, "b": 0.5},
         "choose(a * x + b < 0.0, 0.0, choose(a * x + b > 1.0, 1.0, a * x + b))",
         "choose(a * x + b < 0.0, 0.0, choose(a * x + b > 1.0, 0.0, a))",
-        lambda a, b, c: [Step("HardSigmoid", alpha=a, beta=b)],
-        lambda a, b, c: [Step("sigmoid_hard", alpha=a, beta=b)],
+        lambda a, b, c: [Op("HardSigmoid", alpha=a, beta=b)],
+        lambda a, b, c: [Op("sigmoid_hard", alpha=a, beta=b)],
     ),
     "tanh": Row(
         {"a": 1.0, "b": 1.0},
         "a * tanh(b * x)",
         "a * b * (1.0 - tanh(b * x) * tanh(b * x))",
-        lambda a, b, c: [*_onnx_affine(b), Step("Tanh"), *_onnx_affine(a)],
-        lambda a, b, c: [Step("tanh") if a == b == 1 else Step("scaled_tanh", alpha=a, beta=b)],
+        lambda a, b, c: [*_onnx_affine(b), Op("Tanh"), *_onnx_affine(a)],
+        lambda a, b, c: [Op("tanh") if a == b == 1 else Op("scaled_tanh", alpha=a, beta=b)],
     ),
     "absolute": Row(
         {},
         "abs(x)",
         "choose(x > 0.0, 1.0, choose(x < 0.0, -1.0, x))",
-        lambda a, b, c: [Step("Abs")],
-        lambda a, b, c: [Step("abs")],
+        lambda a, b, c: [Op("Abs")],
+        lambda a, b, c: [Op("abs")],
     ),
     "softplus": Row(
         {"a": 1.0, "b": 1.0},
         "a * (choose(b * x < 0.0, 0.0, b * x) + log1p(exp(-abs(b * x))))",
         "a * b * sigmoid(b * x)",
-        lambda a, b, c: [*_onnx_affine(b), Step("Softplus"), *_onnx_affine(a)],
-        lambda a, b, c: [*_coreml_affine(b), Step("softplus"), *_coreml_affine(a)],
+        lambda a, b, c: [*_onnx_affine(b), Op("Softplus"), *_onnx_affine(a)],
+        lambda a, b, c: [*_coreml_affine(b), Op("softplus"), *_coreml_affine(a)],
     ),
     "softsign": Row(
         {},
         "x / (1.0 + abs(x))",
         "1.0 / ((1.0 + abs(x)) * (1.0 + abs(x)))",
-        lambda a, b, c: [Step("Softsign")],
-        lambda a, b, c: [Step("softsign")],
+        lambda a, b, c: [Op("Softsign")],
+        lambda a, b, c: [Op("softsign")],
     ),
     "elu": Row(
         {"a": 1.0},
         "choose(x < 0.0, a * expm1(x), x)",
         "choose(x < 0.0, a * exp(x), 1.0)",
-        lambda a, b, c: [Step("Elu", alpha=a)],
-        lambda a, b, c: [Step("elu", alpha=a)],
+        lambda a, b, c: [Op("Elu", alpha=a)],
+        lambda a, b, c: [Op("elu", alpha=a)],
     ),
     "prelu": Row(
         {"a": None},
         _RELU,
         _RELU_DERIVATIVE,
-        lambda a, b, c: [Step("PRelu", a)],
-        lambda a, b, c: [Step("prelu", alpha=a)],
+        lambda a, b, c: [Op("PRelu", a)],
+        lambda a, b, c: [Op("prelu", alpha=a)],
     ),
     "relun": Row(
         {"a": 1.0, "b": 6.0},
         f"choose({_RELU} > b, b, {_RELU})",
         f"choose({_RELU} > b, 0.0, {_RELU_DERIVATIVE})",
         lambda a, b, c: (
-            [Step("Clip", 0.0, b)]
+            [Op("Clip", 0.0, b)]
             if a == 0 <= b
-            else [Step("LeakyRelu", alpha=a)] * (a != 1) + [Step("Min", b)]
+            else [*([] if a == 1 else [Op("LeakyRelu", alpha=a)]), Op("Min", b)]
         ),
-        lambda a, b, c: [
-            Step("relu6") if (a, b) == (0, 6) else Step("clamped_relu", alpha=a, beta=b)
-        ],
+        lambda a, b, c: [Op("relu6") if (a, b) == (0, 6) else Op("clamped_relu", alpha=a, beta=b)],
     ),
     "power": Row(
         {"a": 1.0, "b": 0.0, "c": None},
         "pow(a * x + b, c)",
         "choose(c == 0.0, 0.0, a * c * pow(a * x + b, c - 1.0))",
-        lambda a, b, c: [*_onnx_affine(a, b), Step("Pow", c)],
-        lambda a, b, c: [*_coreml_affine(a, b), Step("pow", y=c)],
+        lambda a, b, c: [*_onnx_affine(a, b), Op("Pow", c)],
+        lambda a, b, c: [*_coreml_affine(a, b), Op("pow", y=c)],
     ),
     "exponential": Row(
         {"a": 1.0, "b": 0.0, "c": -1.0},
         "exp(c * (a * x + b))",
         "a * c * exp(c * (a * x + b))",
-        lambda a, b, c: [*_onnx_affine(a * c, b * c), Step("Exp")],
-        lambda a, b, c: [*_coreml_affine(a * c, b * c), Step("exp")],
+        lambda a, b, c: [*_onnx_affine(a * c, b * c), Op("Exp")],
+        lambda a, b, c: [*_coreml_affine(a * c, b * c), Op("exp")],
     ),
     "logarithm": Row(
         {"a": 1.0, "b": 0.0, "c": -1.0},
         "log(a * x + b) / c",
         "a / ((a * x + b) * c)",
-        lambda a, b, c: [*_onnx_affine(a, b), Step("Log"), *_onnx_affine(1 / c)],
-        lambda a, b, c: [*_coreml_affine(a, b), Step("log", epsilon=0.0), *_coreml_affine(1 / c)],
+        lambda a, b, c: [*_onnx_affine(a, b), Op("Log"), *_onnx_affine(1 / c)],
+        lambda a, b, c: [*_coreml_affine(a, b), Op("log", epsilon=0.0), *_coreml_affine(1 / c)],
     ),
     "gelu": Row(
         {},
         f"x * {_PHI}",
         f"{_PHI} + x * 0.3989422804014327 * exp(-0.5 * x * x)",
-        lambda a, b, c: [Step("Gelu")],
-        lambda a, b, c: [Step("gelu", mode="EXACT")],
+        lambda a, b, c: [Op("Gelu")],
+        lambda a, b, c: [Op("gelu", mode="EXACT")],
     ),
     "silu": Row(
         {},
         "x * sigmoid(x)",
         "sigmoid(x) * (1.0 + x * (1.0 - sigmoid(x)))",
-        lambda a, b, c: [Step("Sigmoid"), Step("Mul", INPUT)],
-        lambda a, b, c: [Step("silu")],
+        lambda a, b, c: [Op("Sigmoid"), Op("Mul", INPUT)],
+        lambda a, b, c: [Op("silu")],
     ),
     "hard_swish": Row(
         {},
         "choose(x < -3.0, 0.0, choose(x > 3.0, x, x * (x * 0.16666666666666666 + 0.5)))",
         "choose(x < -3.0, 0.0, choose(x > 3.0, 1.0, x * 0.3333333333333333 + 0.5))",
-        lambda a, b, c: [Step("HardSwish")],
-        lambda a, b, c: [Step("sigmoid_hard", alpha=1 / 6, beta=0.5), Step("mul", y=INPUT)],
+        lambda a, b, c: [Op("HardSwish")],
+        lambda a, b, c: [Op("sigmoid_hard", alpha=1 / 6, beta=0.5), Op("mul", y=INPUT)],
     ),
 }
 
@@ -300,20 +299,18 @@ class Neuron:
             y.shape = None if x.shape is None else x.shape.copy()
         return nodes, y
 
-    def to_coreml(self, mb: Any, x: Any, dtype: type[np.floating[Any]], name: str) -> Any:
-        """Apply the neuron to a MIL variable of that dtype; the last op takes `name`.
+    def to_coreml(self, mb: Any, x: Any, dtype: type[np.floating[Any]]) -> Any:
+        """Apply the neuron to a MIL variable of that dtype.
 
         PReLU reads channels on axis 1, and Core ML takes unequal slopes only at rank 4.
         """
-        steps = NEURONS[self.name].coreml(*self.coefficients()) or [Step("identity")]
         y = x
-        for index, step in enumerate(steps, start=1):
+        for step in NEURONS[self.name].coreml(*self.coefficients()) or [Op("identity")]:
             arguments = {
                 key: x if value is INPUT else value if isinstance(value, str) else dtype(value)
                 for key, value in step.attributes.items()
             }
-            op_name = name if index == len(steps) else f"{name}_{step.op}_{index}"
-            y = getattr(mb, step.op)(x=y, name=op_name, **arguments)
+            y = getattr(mb, step.op)(x=y, **arguments)
         return y
 
 

@@ -123,7 +123,7 @@ def add_constant(
 
 
 def pads_of_all_axes(rank: int, axes: ArrayLike, pads: ArrayLike) -> Array:
-    """For a Pad with no `axes` input, which ONNX Runtime forgets when it moves a Transpose."""
+    """Pads that need no `axes` input, which ONNX Runtime forgets when it moves a Transpose."""
     whole = np.zeros((2, rank), np.int64)
     whole[:, np.asarray(axes, np.int64)] = np.reshape(pads, (2, -1))
     return whole.ravel()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.layer.kernels.protocol import Layout, Memory, Tensor, Vector
+from normfold.runtime.layer.kernels.protocol import DeviceTensor, Layout, Memory, Vector
 
 
 class Frame(NamedTuple):
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
     like: Any
 
 
-def read_input(memory: Memory, x: Any, channels: int, axis: int) -> tuple[Tensor, Frame]:
+def read_input(memory: Memory, x: Any, channels: int, axis: int) -> tuple[DeviceTensor, Frame]:
     view = memory.view(x)
     shape, dtype = tuple(view.shape), view.dtype
     if dtype not in memory.dtypes:
@@ -70,18 +70,18 @@ def output_view(memory: Memory, out: Any, frame: Frame) -> Any:
     return view
 
 
-def as_tensor(memory: Memory, view: Any) -> Tensor:
+def as_tensor(memory: Memory, view: Any) -> DeviceTensor:
     return view if memory.is_tensor(view) else memory.copy(view)
 
 
-def result_tensor(memory: Memory, target: Any, x: Tensor) -> Tensor:
+def result_tensor(memory: Memory, target: Any, x: DeviceTensor) -> DeviceTensor:
     """Where a kernel writes: the target itself if it can."""
     if target is not None and memory.is_tensor(target):
         return target
     return memory.empty(tuple(x.shape), x.dtype)
 
 
-def deliver(memory: Memory, result: Tensor, target: Any, out: Any, frame: Frame) -> Any:
+def deliver(memory: Memory, result: DeviceTensor, target: Any, out: Any, frame: Frame) -> Any:
     """What the caller gets: `out`, filled, or a new array of the kind and order of x."""
     if target is not None:
         if result is not target:

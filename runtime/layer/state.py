@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normfold.runtime.layer.kernels.protocol import Kernels, Moments, Norm, Tensor, Vector
+from normfold.runtime.layer.kernels.protocol import DeviceTensor, Kernels, Moments, Norm, Vector
 from normfold.runtime.layer.operands import Frame
 
 
@@ -42,7 +42,7 @@ class State:
     training: bool
     count: int
     kernels: Kernels
-    input: Tensor | None  # None once a gradient has been written over it.
+    input: DeviceTensor | None  # None once a gradient has been written over it.
     frame: Frame
     norm: Norm
     moments: Moments

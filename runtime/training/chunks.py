@@ -22,7 +22,7 @@ CHUNK_BYTES = 4 << 20
 
 
 def _keeps_samples_apart(node: ir.Node) -> bool:
-    """For a node whose first input alone holds samples."""
+    """Whether no result mixes samples, given that only the first input holds any."""
     x, *others = map(shape, operands(node))
     if node.op_type in RESHAPES:
         return True

@@ -35,7 +35,7 @@ def own_norms(graph: ir.Graph) -> list[ir.Node]:
     norms = [node for node in graph if read_norm(node) is not None]
     for node in norms[::-1]:  # The first reader keeps the name.
         for slot in range(1, 5):
-            _own(graph, [(node, slot)])
+            _unshare(graph, [(node, slot)])
     return norms
 
 
@@ -50,7 +50,7 @@ def own_weights(graph: ir.Graph) -> list[ir.Value]:
         assert array is not None
         tied = array.squeeze().ndim > 1 and array.min() != array.max()
         groups = [places] if tied else [[place] for place in places[::-1]]
-        weights += [_own(graph, group) for group in groups]
+        weights += [_unshare(graph, group) for group in groups]
     return weights
 
 
@@ -94,7 +94,7 @@ def _source(node: ir.Node, slot: int) -> tuple[ir.Node, int, Array] | None:
     return node, slot, array
 
 
-def _own(graph: ir.Graph, places: Sequence[tuple[ir.Node, int]]) -> ir.Value:
+def _unshare(graph: ir.Graph, places: Sequence[tuple[ir.Node, int]]) -> ir.Value:
     """The constant read at these places, copied if anything else reads it too."""
     value = places[0][0].inputs[places[0][1]]
     array = constant(value)

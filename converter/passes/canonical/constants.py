@@ -10,7 +10,7 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import open_session
-from normfold.runtime.graph.inference import Sizes, partly_known, quotient
+from normfold.runtime.graph.inference import KnownSizes, partly_known, quotient
 from normfold.runtime.graph.ops import RANDOM, RESHAPES, SIZE_READERS
 from normfold.runtime.graph.values import IR_VERSION, constant, op, operand, use_count
 from normfold.runtime.graph.walk import subgraphs
@@ -18,13 +18,13 @@ from normfold.runtime.graph.walk import subgraphs
 NEVER = RANDOM | {"Dropout", "DequantizeLinear"}  # Quantised weights stay quantised.
 
 
-def _static(node: ir.Node) -> tuple[int, ...]:
+def _result_shape(node: ir.Node) -> tuple[int, ...]:
     assert node.outputs[0].shape is not None
     return node.outputs[0].shape.numpy()
 
 
 def _reshape(node: ir.Node, x: Array, *_: Array) -> Array:
-    return x.reshape(_static(node))
+    return x.reshape(_result_shape(node))
 
 
 def _slice(node: ir.Node, x: Array, starts: Array, ends: Array, *rest: Array | None) -> Array:
@@ -60,7 +60,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
     "Cast": _cast,
     "Div": _divide,
     "Equal": lambda node, a, b: a == b,
-    "Expand": lambda node, x, shape: np.broadcast_to(x, _static(node)),
+    "Expand": lambda node, x, shape: np.broadcast_to(x, _result_shape(node)),
     "Mul": lambda node, a, b: a * b,
     "Neg": lambda node, x: -x,
     "Reciprocal": lambda node, x: 1 / x,
@@ -71,7 +71,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(node: ir.Node, opset: int, sizes: Sizes, growth: int) -> list[Array] | None:
+def evaluate(node: ir.Node, opset: int, sizes: KnownSizes, growth: int) -> list[Array] | None:
     """The node's results, if they are constant and add at most `growth` bytes to the model.
 
     What is known of a result that is a list of sizes goes into `sizes`.
@@ -146,7 +146,7 @@ def _run(node: ir.Node, opset: int) -> list[Array] | None:
         return None
 
 
-def _known_sizes(node: ir.Node, sizes: Sizes) -> Array | None:
+def _known_sizes(node: ir.Node, sizes: KnownSizes) -> Array | None:
     x, y = operand(node, 0), node.outputs[0]
     if x is None or y.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         return None

@@ -15,7 +15,7 @@ from normfold.converter.passes.canonical.opsets import upgrade
 from normfold.converter.passes.canonical.peephole import REWRITES, certain_branch
 from normfold.runtime.graph.edits import alias, discard
 from normfold.runtime.graph.expansion import EXPANDING, check_result_size
-from normfold.runtime.graph.inference import ShapeError, Sizes, infer, rank_only
+from normfold.runtime.graph.inference import KnownSizes, ShapeError, infer, rank_only
 from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op, sizes
 from normfold.runtime.graph.walk import subgraphs
 
@@ -23,11 +23,11 @@ from normfold.runtime.graph.walk import subgraphs
 @dataclass
 class Sweep:
     opset: int
-    """That of the source."""
+    """The opset in which the source's nodes are written."""
     growth: int
     strict: ir.Graph | None
     """The graph in which a shape that does not fit is the user's error, not an unknown."""
-    sizes: Sizes = field(default_factory=dict)
+    sizes: KnownSizes = field(default_factory=dict)
     visited: set[ir.Node] = field(default_factory=set)
 
     def run(self, graph: ir.Graph) -> None:

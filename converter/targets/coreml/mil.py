@@ -28,14 +28,11 @@ def language() -> Any:
     return apple.coremltools().converters.mil.mil
 
 
-class _Builder:
-    """MIL's builder with two changes: floats take the op's precision, and constants are folded.
-
-    Names are ignored, since all variables are named at the end.
-    """
+class _FoldingMil:
+    """MIL's builder with two changes: floats take the op's precision, and constants are folded."""
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
-        def build(*, name: str = "", **arguments: Any) -> Any:
+        def build(**arguments: Any) -> Any:
             given = (arguments.get(key) for key in ("x", "y", "a", "b", "data"))
             typed = next((dtype(x) for x in given if isinstance(x, language().Var)), np.float32)
             for key, value in arguments.items():
@@ -50,7 +47,7 @@ class _Builder:
         return build
 
 
-mb = _Builder()
+mb = _FoldingMil()
 
 
 def _folded(x: Var) -> Var:

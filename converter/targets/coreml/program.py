@@ -22,7 +22,7 @@ from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.values import constant, label
 
 _NATIVE_NEURONS = ("silu", "gelu", "hard_swish", "hard_sigmoid", "relun", "relu", "softsign")
-"""Those that exporters spell in several nodes, and that Core ML runs as one or two ops."""
+"""Neurons that exporters spell in several nodes, and that Core ML runs as one or two ops."""
 
 
 @dataclass(frozen=True)

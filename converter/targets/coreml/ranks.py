@@ -17,10 +17,10 @@ from normfold.converter.targets.coreml import sizes
 from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, Var, integers, mb
 from normfold.converter.targets.coreml.ops import layout
-from normfold.converter.targets.coreml.sizes import Size, product
+from normfold.converter.targets.coreml.sizes import MilSize, product
 from normfold.runtime.graph.ops import ELEMENTWISE, REDUCTIONS
 
-Shape = list[Size]
+MilShape = list[MilSize]
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Packed:
     """A tensor of any rank: `var` holds its numbers, in their order, in at most five axes."""
 
     var: Var
-    shape: Shape
+    shape: MilShape
 
-    def view(self, shape: Shape | None = None) -> Var:
+    def view(self, shape: MilShape | None = None) -> Var:
         shape = self.shape if shape is None else shape
         if len(shape) > MAX_RANK:
             raise Unsupported(f"it needs {len(shape)} axes, and Core ML's limit is {MAX_RANK}")
@@ -41,7 +41,7 @@ class Packed:
         after = self.shape[axis:][1:]
         return self.view([product(self.shape[:axis]), self.shape[axis], product(after)])
 
-    def replaced(self, axis: int, y: Var, middle: Shape | None = None) -> "Packed":
+    def replaced(self, axis: int, y: Var, middle: MilShape | None = None) -> "Packed":
         """The result `y` of an op along the middle axis of `around`."""
         middle = [sizes.size(y, 1)] if middle is None else middle
         return Packed(y, self.shape[:axis] + middle + self.shape[axis:][1:])
@@ -79,11 +79,11 @@ def _runs(kinds: Sequence[Any]) -> list[list[int]]:
     return [list(run) for _, run in itertools.groupby(axes, kinds.__getitem__)]
 
 
-def _merged(shape: Shape, runs: list[list[int]]) -> Shape:
+def _merged(shape: MilShape, runs: list[list[int]]) -> MilShape:
     return [product(shape[axis] for axis in run) for run in runs]
 
 
-def _broadcast(*shapes: Shape) -> tuple[Shape, list[Shape]]:
+def _broadcast(*shapes: MilShape) -> tuple[MilShape, list[MilShape]]:
     """The result's shape, and those of the operands with the axes merged that broadcast alike."""
     rank = max(map(len, shapes))
     aligned = [[1] * (rank - len(shape)) + shape for shape in shapes]

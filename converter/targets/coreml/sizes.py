@@ -24,7 +24,7 @@ from normfold.converter.targets.coreml.mil import (
 )
 from normfold.runtime.graph import values
 
-Size: TypeAlias = int | Var
+MilSize: TypeAlias = int | Var
 
 _MOVES = ("concat", "expand_dims", "gather", "reshape", "slice_by_index", "squeeze", "transpose")
 _MAX_TRACED = 64
@@ -35,7 +35,7 @@ def known(x: Var) -> list[int | None]:
     return [int(size) if isinstance(size, int | np.integer) else None for size in x.shape]
 
 
-def refined(entries: Sequence[Size], value: ir.Value) -> list[Size]:
+def refined(entries: Sequence[MilSize], value: ir.Value) -> list[MilSize]:
     """The sizes of a tensor, with those that ONNX's inference knows made constant."""
     inferred = values.sizes(value) or [None] * len(entries)
     return [
@@ -50,12 +50,12 @@ def fixed_size(x: Var, axis: int) -> int:
     return found
 
 
-def size(x: Var, axis: int) -> Size:
+def size(x: Var, axis: int) -> MilSize:
     found = known(x)[axis]
     return _element(mb.shape(x=x), axis % x.rank) if found is None else found
 
 
-def sizes(x: Var) -> list[Size]:
+def sizes(x: Var) -> list[MilSize]:
     return [size(x, axis) for axis in range(x.rank)]
 
 
@@ -63,7 +63,7 @@ def _element(of: Var, index: int) -> Var:
     return of if of.shape == (1,) else mb.slice_by_index(x=of, begin=[index], end=[index + 1])
 
 
-def elements(of: Var) -> list[Size]:
+def elements(of: Var) -> list[MilSize]:
     """The sizes in a small tensor, flattened."""
     if of.val is not None:
         return list(integers(of))
@@ -75,7 +75,7 @@ def elements(of: Var) -> list[Size]:
     return [entry if entry.val is None else integers(entry)[0] for entry in picked]
 
 
-def _traced(op: Any) -> list[Size] | None:
+def _traced(op: Any) -> list[MilSize] | None:
     """Follow sizes back through an op that only moves them, so that the fixed ones stay ints."""
     if op is None or op.op_type not in _MOVES:
         return None
@@ -85,7 +85,7 @@ def _traced(op: Any) -> list[Size] | None:
         None in known(part) or math.prod(part.shape) > _MAX_TRACED for part in parts
     ):
         return None
-    entries: list[Size] = []
+    entries: list[MilSize] = []
     places = []
     for part in parts:
         numbers = len(entries) + np.arange(math.prod(part.shape), dtype=np.int32)
@@ -97,29 +97,30 @@ def _traced(op: Any) -> list[Size] | None:
     return None if moved.val is None else [entries[place] for place in integers(moved)]
 
 
-def vector(entries: Sequence[Size]) -> Var:
+def vector(entries: Sequence[MilSize]) -> Var:
     if all(isinstance(entry, int) for entry in entries):
         return const(np.array(entries, np.int32))
     parts = [vector([entry]) if isinstance(entry, int) else entry for entry in entries]
     return parts[0] if len(parts) == 1 else mb.concat(values=parts, axis=0)
 
 
-def span(start: Size, end: Size) -> Var:
+def span(start: MilSize, end: MilSize) -> Var:
     """The integers from `start` up to `end`."""
     first, last = (reshape(vector([limit]), []) for limit in (start, end))
     return mb.range_1d(start=first, end=last, step=1)
 
 
-def product(entries: Iterable[Size]) -> Size:
+def product(entries: Iterable[MilSize]) -> MilSize:
     entries = list(entries)
     factor = math.prod(entry for entry in entries if isinstance(entry, int))
     flexible = [entry for entry in entries if not isinstance(entry, int)]
     if not flexible:
         return factor
-    return functools.reduce(lambda a, b: mb.mul(x=a, y=b), flexible + [factor] * (factor != 1))
+    factors = flexible if factor == 1 else [*flexible, factor]
+    return functools.reduce(lambda a, b: mb.mul(x=a, y=b), factors)
 
 
-def reshape(x: Var, target: Sequence[Size]) -> Var:
+def reshape(x: Var, target: Sequence[MilSize]) -> Var:
     """Reshape to sizes of which one may be -1."""
     unknown = [not isinstance(entry, int) or entry == -1 for entry in target]
     if sum(unknown) == 1:  # Core ML works it out, and the shape stays a constant.

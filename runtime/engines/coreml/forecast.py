@@ -84,7 +84,7 @@ def _converts_interface(node: ir.Node) -> bool:
 
 
 def _sizes(value: ir.Value | None) -> list[int]:
-    """With 0 for a size that is not known."""
+    """The shape, with 0 for a size that is not known."""
     return [size or 0 for size in sizes(value) or ()]
 
 

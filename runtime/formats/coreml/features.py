@@ -14,8 +14,8 @@ from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ImageSpec, format_shape
 from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, mark_limits
 
-Layout = Literal["RGB", "BGR", "GRAYSCALE"]
-_LAYOUTS: dict[str, Layout] = {
+PixelLayout = Literal["RGB", "BGR", "GRAYSCALE"]
+_LAYOUTS: dict[str, PixelLayout] = {
     "RGB": "RGB", "BGR": "BGR", "GRAYSCALE": "GRAYSCALE", "GRAYSCALE_FLOAT16": "GRAYSCALE",
 }  # fmt: skip
 # Core ML computes in float32 at most, so an array of doubles is presented as float32.
@@ -53,7 +53,7 @@ def is_image(feature: Any) -> bool:
     return bool(feature.type.WhichOneof("Type") == "imageType")
 
 
-def layout(feature: Any) -> Layout:
+def layout(feature: Any) -> PixelLayout:
     return choose(_LAYOUTS, enum_name(feature.type.imageType, "colorSpace"), "colour space")
 
 

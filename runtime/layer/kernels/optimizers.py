@@ -20,7 +20,7 @@ _FRACTIONS = ("momentum", "beta1", "beta2")
 
 
 @dataclass
-class _Settings:
+class _OptimizerSettings:
     learning_rate: float = 1e-3
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -35,7 +35,7 @@ class _Settings:
 
 
 @dataclass
-class SGD(_Settings):
+class SGD(_OptimizerSettings):
     """m <- momentum * m + learning_rate * g;  w <- w - m
 
     The rate is inside the velocity, so a new rate takes effect gradually, unlike in PyTorch.
@@ -57,7 +57,7 @@ class SGD(_Settings):
 
 
 @dataclass
-class Adam(_Settings):
+class Adam(_OptimizerSettings):
     """m <- β₁ m + (1 - β₁) g;  q <- β₂ q + (1 - β₂) g²
     w <- w - learning_rate * sqrt(1 - β₂ᵗ) / (1 - β₁ᵗ) * m / (sqrt(q) + epsilon)
 

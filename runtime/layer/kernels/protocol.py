@@ -16,7 +16,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.layer.kernels.optimizers import Optimizer
 
-Tensor = Any
+DeviceTensor = Any
 Vector = Any
 
 
@@ -110,45 +110,47 @@ class Memory(Protocol):
     def is_tensor(self, view: Any) -> bool:
         """Whether kernels can read and write it where it lies."""
 
-    def copy(self, view: Any) -> Tensor:
+    def copy(self, view: Any) -> DeviceTensor:
         """A new tensor with the view's values."""
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor: ...
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor: ...
 
-    def assign(self, view: Any, tensor: Tensor) -> None:
+    def assign(self, view: Any, tensor: DeviceTensor) -> None:
         """view[...] = tensor. The source may also be a vector, for a float32 view."""
 
-    def overlap(self, view: Any, tensor: Tensor) -> Literal["none", "same", "part"]:
+    def overlap(self, view: Any, tensor: DeviceTensor) -> Literal["none", "same", "part"]:
         """Whether writing the view changes the tensor; "same" is element for element."""
 
     def vector(self, given: Any) -> Vector:
         """A new vector from a 1-D NumPy or device array."""
 
-    def to_numpy(self, tensor: Tensor | Vector) -> Array:
+    def to_numpy(self, tensor: DeviceTensor | Vector) -> Array:
         """The values on the host; a copy only where one is needed."""
 
-    def hand_back(self, tensor: Tensor | Vector, like: Any) -> Any:
+    def hand_back(self, tensor: DeviceTensor | Vector, like: Any) -> Any:
         """The tensor as the kind of array that the caller passed: NumPy for NumPy, and so on."""
 
 
 class Kernels(Memory, Protocol):
     """The arithmetic. A result may be the very tensor of an operand, but never overlaps a part."""
 
-    def statistics(self, x: Tensor, layout: Layout) -> Moments: ...
+    def statistics(self, x: DeviceTensor, layout: Layout) -> Moments: ...
 
     def merge(self, first: Moments, second: Moments, share: float) -> Moments:
         """The moments of two sets together, of whose values the second has this share."""
 
-    def normalise(self, x: Tensor, y: Tensor, layout: Layout, norm: Norm, by: Moments) -> None: ...
+    def normalise(
+        self, x: DeviceTensor, y: DeviceTensor, layout: Layout, norm: Norm, by: Moments
+    ) -> None: ...
 
-    def forward(self, x: Tensor, y: Tensor, layout: Layout, norm: Norm) -> Moments:
+    def forward(self, x: DeviceTensor, y: DeviceTensor, layout: Layout, norm: Norm) -> Moments:
         """`statistics`, then `normalise` by them."""
 
     def backward(
         self,
-        x: Tensor,
-        dy: Tensor,
-        dx: Tensor | None,
+        x: DeviceTensor,
+        dy: DeviceTensor,
+        dx: DeviceTensor | None,
         layout: Layout,
         norm: Norm,
         by: Moments,
@@ -160,9 +162,9 @@ class Kernels(Memory, Protocol):
 
     def backward_pooled(
         self,
-        x: Tensor,
-        dy: Tensor,
-        dx: Tensor,
+        x: DeviceTensor,
+        dy: DeviceTensor,
+        dx: DeviceTensor,
         layout: Layout,
         norm: Norm,
         by: Moments,

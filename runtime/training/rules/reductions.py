@@ -43,7 +43,7 @@ def _winners(t: Tape, x: ir.Value, y: ir.Value, axes: list[int]) -> Operand:
     return t.op("Div", winners, t.sum(winners, axes))
 
 
-def _others(t: Tape, x: ir.Value, y: ir.Value, axes: list[int]) -> Operand:
+def _product_of_others(t: Tape, x: ir.Value, y: ir.Value, axes: list[int]) -> Operand:
     """The product of the other elements, which y / x gives only where none is zero."""
     zero = t.mask("Equal", x, 0.0)
     nonzero = t.op("Add", x, zero)
@@ -51,7 +51,7 @@ def _others(t: Tape, x: ir.Value, y: ir.Value, axes: list[int]) -> Operand:
     return t.product(t.op("Div", product, nonzero), t.mask("Equal", t.sum(zero, axes), zero))
 
 
-def _safe(t: Tape, divisor: ir.Value) -> ir.Value:
+def _nonzero(t: Tape, divisor: ir.Value) -> ir.Value:
     return t.op("Add", divisor, t.mask("Equal", divisor, 0.0))
 
 
@@ -59,13 +59,13 @@ SLOPES: dict[str, ReductionSlope] = {
     "GlobalAveragePool": _average,
     "GlobalMaxPool": _winners,
     "ReduceL1": lambda t, x, y, axes: t.op("Sign", x),
-    "ReduceL2": lambda t, x, y, axes: t.op("Div", x, _safe(t, y)),
+    "ReduceL2": lambda t, x, y, axes: t.op("Div", x, _nonzero(t, y)),
     "ReduceLogSum": lambda t, x, y, axes: t.op("Exp", t.op("Neg", y)),
     "ReduceLogSumExp": lambda t, x, y, axes: t.op("Exp", t.op("Sub", x, y)),
     "ReduceMax": _winners,
     "ReduceMean": _average,
     "ReduceMin": _winners,
-    "ReduceProd": _others,
+    "ReduceProd": _product_of_others,
     "ReduceSum": lambda t, x, y, axes: 1.0,
     "ReduceSumSquare": lambda t, x, y, axes: t.product(x, 2.0),
 }
@@ -93,7 +93,7 @@ def lp_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]
     p = attribute(node, "p", 2)
     along = t.product(y if p == 2 else t.op("Sign", x), t.sum(t.product(y, dy), axes))
-    return (t.op("Div", t.op("Sub", dy, along), _safe(t, t.op(f"ReduceL{p}", x, axes))),)
+    return (t.op("Div", t.op("Sub", dy, along), _nonzero(t, t.op(f"ReduceL{p}", x, axes))),)
 
 
 def layer_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
@@ -103,7 +103,7 @@ def layer_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 
 
 def group_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
-    """Also InstanceNormalization, which has a group for each channel."""
+    """InstanceNormalization shares this rule: it has a group for each channel."""
     n, channels, *plane = shape(node.inputs[0])
     rows = n * attribute(node, "num_groups", channels)
     return _standardised(t, node, dy, rows, [[channels] + [1] * len(plane)] * 2)

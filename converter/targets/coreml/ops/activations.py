@@ -16,7 +16,7 @@ def apply(neuron: Neuron, x: Var) -> Var:
         return _prelu(
             x, mil.const(mil.rounded(slopes, mil.dtype(x)).reshape(-1, *[1] * (x.rank - 2)))
         )
-    return neuron.to_coreml(mb, x, mil.dtype(x).type, neuron.name)
+    return neuron.to_coreml(mb, x, mil.dtype(x).type)
 
 
 def neuron(name: str, **defaults: float) -> Lower:

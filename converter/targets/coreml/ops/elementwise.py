@@ -70,7 +70,7 @@ def mod(node: ir.Node, x: Var, y: Var) -> Var:
 
 
 def floor_mod(x: Var, y: Var) -> Var:
-    """With the sign of y. Apple leaves open what MIL's own op gives for negative numbers."""
+    """x mod y, with the sign of y. Apple leaves MIL's own op open for negative numbers."""
     return mb.sub(x=x, y=mb.mul(x=mb.floor_div(x=x, y=y), y=y))
 
 

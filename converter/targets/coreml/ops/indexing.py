@@ -10,7 +10,7 @@ from normfold.converter.targets.coreml.sizes import fixed_size, known, sliced
 _SCATTER_MODES = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 
-def _from_start(indices: Var, lengths: list[sizes.Size]) -> Var:
+def _from_start(indices: Var, lengths: list[sizes.MilSize]) -> Var:
     if indices.val is not None and np.all(indices.val >= 0):
         return indices
     length = sizes.vector(lengths)

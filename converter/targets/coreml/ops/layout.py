@@ -8,7 +8,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
 from normfold.converter.targets.coreml.sizes import (
-    Size,
+    MilSize,
     elements,
     fixed_size,
     known,
@@ -45,7 +45,7 @@ def reshape(node: ir.Node, x: Var, target: Var) -> Var:
     return sizes.reshape(x, target_sizes(node, sizes.sizes(x), target))
 
 
-def target_sizes(node: ir.Node, given: list[Size], target: Var) -> list[Size]:
+def target_sizes(node: ir.Node, given: list[MilSize], target: Var) -> list[MilSize]:
     """What a Reshape makes of the sizes `given`; one may be left as -1."""
     entries = sizes.refined(elements(target), node.outputs[0])
     for axis, entry in enumerate(entries[: len(given)]):
@@ -115,14 +115,14 @@ def slice_(node: ir.Node, x: Var, *arguments: Var) -> Var:
 
 def slice_limits(
     starts: Var, ends: Var, axes: Var = None, steps: Var = None
-) -> dict[int, tuple[Size, Size, int]]:
+) -> dict[int, tuple[MilSize, MilSize, int]]:
     first, last = elements(starts), elements(ends)
     chosen = range(len(first)) if axes is None else integers(axes)
     strides = [1] * len(first) if steps is None else integers(steps)
     return dict(zip(chosen, zip(first, last, strides, strict=True), strict=True))
 
 
-def cut(length: int | None, start: Size, stop: Size, step: int) -> slice:
+def cut(length: int | None, start: MilSize, stop: MilSize, step: int) -> slice:
     """A slice whose ends are in range where that can be known, and None where they are open."""
     if length is None or not isinstance(start, int) or not isinstance(stop, int):
         sign = 1 if step > 0 else -1
@@ -137,7 +137,7 @@ def cut(length: int | None, start: Size, stop: Size, step: int) -> slice:
     return slice(taken.start or None, taken.stop if taken.stop < length else None, step)
 
 
-def tiled(x: Var, repeats: list[Size]) -> Var:
+def tiled(x: Var, repeats: list[MilSize]) -> Var:
     if all(isinstance(count, int) and count == 1 for count in repeats):
         return x
     return mb.tile(x=x, reps=vector(repeats))
@@ -151,7 +151,7 @@ def expand(node: ir.Node, x: Var, target: Var) -> Var:
     entries = elements(target)
     x = sizes.unsqueeze(x, range(max(0, len(entries) - x.rank)))
     entries = sizes.refined([1] * (x.rank - len(entries)) + entries, node.outputs[0])
-    repeats: list[Size] = []
+    repeats: list[MilSize] = []
     for axis, (length, wanted) in enumerate(zip(known(x), entries, strict=True)):
         if length == 1:
             repeats.append(wanted)

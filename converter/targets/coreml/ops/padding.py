@@ -12,7 +12,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
 from normfold.converter.targets.coreml.ops.elementwise import floor_mod
-from normfold.converter.targets.coreml.sizes import Size, known, sliced
+from normfold.converter.targets.coreml.sizes import MilSize, known, sliced
 
 _MIL_MODES = {"reflect": "reflect", "edge": "replicate"}
 
@@ -42,7 +42,7 @@ def pad(node: ir.Node, x: Var, pads: Var, value: Var = None, axes: Var = None) -
         x = _mil_pad(x, last_two, _MIL_MODES[mode])
     for axis, pair in amounts.items():
         if axis not in native:
-            x = _copied(x, axis, pair, mode)
+            x = _pad_with_copies(x, axis, pair, mode)
         elif axis not in last_two:
             y = _mil_pad(sizes.swap(x, axis, -1), {x.rank - 1: pair}, _MIL_MODES[mode])
             x = sizes.swap(y, axis, -1)
@@ -74,7 +74,7 @@ def _constant(x: Var, amounts: dict[int, tuple[int, int]], value: Any) -> Var:
     return x
 
 
-def _copied(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
+def _pad_with_copies(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
     length, (before, after) = known(x)[axis], pair
     if mode == "wrap" and (length is None or max(pair) <= length):
         head = [sliced(x, {axis: slice(-before, None)})] if before else []
@@ -84,7 +84,9 @@ def _copied(x: Var, axis: int, pair: tuple[int, int], mode: Any) -> Var:
     return sizes.take(x, indices, axis)
 
 
-def _by_computed_amounts(x: Var, axis: int, pair: tuple[Size, Size], mode: str, filler: Any) -> Var:
+def _by_computed_amounts(
+    x: Var, axis: int, pair: tuple[MilSize, MilSize], mode: str, filler: Any
+) -> Var:
     """A gather, since MIL's pad takes computed amounts but then fails on a Mac above rank 1."""
     before, after, length = (sizes.vector([size]) for size in (*pair, sizes.size(x, axis)))
     # A negative amount crops first. Positions count from the start of what is left.

@@ -29,10 +29,9 @@ def gemm(node: ir.Node, a: Var, b: Var, c: Var = None) -> Var:
 def matmul(node: ir.Node, a: Var, b: Var) -> Var:
     if b.val is not None and b.rank == 2 and 2 <= a.rank <= 3 and mil.is_float(a):
         return mb.linear(x=a, weight=sizes.swap(b, 0, 1))
-    y = mb.matmul(
-        x=sizes.unsqueeze(a, [0] * (a.rank == 1)), y=sizes.unsqueeze(b, [1] * (b.rank == 1))
-    )
-    added = [y.rank - 2] * (a.rank == 1) + [y.rank - 1] * (b.rank == 1)
+    left = sizes.unsqueeze(a, [0]) if a.rank == 1 else a
+    y = mb.matmul(x=left, y=sizes.unsqueeze(b, [1]) if b.rank == 1 else b)
+    added = [axis for axis, x in ((y.rank - 2, a), (y.rank - 1, b)) if x.rank == 1]
     return mb.squeeze(x=y, axes=added) if added else y
 
 

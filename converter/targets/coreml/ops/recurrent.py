@@ -52,7 +52,7 @@ def _stack(xs: list[Var], axis: int) -> Var:
 
 
 def _biases(bias: Var, weight: Var, index: int) -> Array:
-    """Those of the input and of the state."""
+    """The biases of the input and of the state."""
     return np.zeros((2, weight.shape[1])) if bias is None else mil.wide(bias)[index].reshape(2, -1)
 
 

@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.converter.targets.coreml.sizes import Size, known
+from normfold.converter.targets.coreml.sizes import MilSize, known
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import values
 
@@ -32,8 +32,8 @@ class Axis:
     """One resized axis. `scale` is None where it is simply the ratio of the two sizes."""
 
     index: int
-    old: Size
-    new: Size
+    old: MilSize
+    new: MilSize
     scale: float | None
     roi: tuple[float, float] = (0.0, 1.0)
 
@@ -60,7 +60,7 @@ def _axes(node: ir.Node, x: Var, roi: Var, scales: Var, target: Var) -> list[Axi
     seen = values.sizes(node.inputs[0]) or known(x)
     old = [seen[axis] or sizes.size(x, axis) for axis in chosen]
     factors: list[Any] = [None] * len(chosen)
-    new: list[Size]
+    new: list[MilSize]
     if target is None or known(target) == [0]:
         factors = mil.wide(scales).tolist()
         new = [_scaled(size, factor) for size, factor in zip(old, factors, strict=True)]
@@ -80,7 +80,7 @@ def _axes(node: ir.Node, x: Var, roi: Var, scales: Var, target: Var) -> list[Axi
     return sorted(changed, key=lambda axis: axis.index)
 
 
-def _scaled(size: Size, factor: float) -> Size:
+def _scaled(size: MilSize, factor: float) -> MilSize:
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(factor))  # In float32, as ONNX Runtime does.
     return mil.cast(mb.floor(x=mb.mul(x=mil.cast(size, np.float32), y=factor)), np.int32)

@@ -30,7 +30,8 @@ def stft(node: ir.Node, signal: Var, step: Var, window: Var = None, length: Var 
         raise Unsupported("it has neither a window nor a frame length")
     taper = np.ones(integers(length)[0]) if window is None else mil.wide(window)
     bins = taper.size // 2 + 1 if node.attributes.get_int("onesided", 1) else taper.size
-    signal = sizes.unsqueeze(signal, [2] * (signal.rank == 2))  # PyTorch leaves the last axis out.
+    if signal.rank == 2:  # PyTorch leaves the last axis out.
+        signal = sizes.unsqueeze(signal, [2])
     parts = fixed_size(signal, 2)
     weight = _in_parts(_basis(bins, taper.size, taper.size, -1) * taper, parts)
     weight = weight.reshape(2 * bins, taper.size, parts).swapaxes(1, 2)

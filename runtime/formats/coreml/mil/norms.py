@@ -29,7 +29,7 @@ def batch_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     shape = (sizes(x)[1] or mean.size,)
-    parameters = _filled(b, x, shape, (gamma, 1), (beta, 0), (mean, 0), (variance, 1))
+    parameters = _with_defaults(b, x, shape, (gamma, 1), (beta, 0), (mean, 0), (variance, 1))
     return b.op("BatchNormalization", x, *parameters, epsilon=epsilon)
 
 
@@ -41,7 +41,7 @@ def instance_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     shape = tuple(fixed(sizes(x)[1:2])) if gamma is None else (sizes(x)[1] or gamma.size,)
-    parameters = _filled(b, x, shape, (gamma, 1), (beta, 0))
+    parameters = _with_defaults(b, x, shape, (gamma, 1), (beta, 0))
     return b.op("InstanceNormalization", x, *parameters, epsilon=epsilon)
 
 
@@ -64,12 +64,12 @@ def layer_norm(
     else:
         shape = sizes(x)[start:]
         shape = given.shape if given is not None and None in shape else shape
-        parameters = _filled(b, x, tuple(fixed(shape)), (gamma, 1), (beta, 0))
+        parameters = _with_defaults(b, x, tuple(fixed(shape)), (gamma, 1), (beta, 0))
     y = b.op("LayerNormalization", x, *parameters, axis=start, epsilon=epsilon)
     return b.transpose(y, [order.index(axis) for axis in every])
 
 
-def _filled(
+def _with_defaults(
     b: Decoder, x: Tensor, shape: tuple[int, ...], *pairs: tuple[Array | None, float]
 ) -> list[Tensor]:
     """Parameters in x's type, each replaced by its default where it is absent."""

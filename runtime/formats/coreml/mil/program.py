@@ -34,12 +34,12 @@ _OPSETS = {f"CoreML{number}": number for number in range(5, 10)}  # iOS 15 to iO
 
 # How a constant becomes an argument, by the annotation of the reading's parameter.
 _CONVERSIONS: dict[Any, Callable[[list[Array]], Any]] = {
-    bool: lambda arrays: bool(_only(arrays).item()),
-    int: lambda arrays: int(_only(arrays).item()),
-    float: lambda arrays: float(_only(arrays).item()),
-    str: lambda arrays: str(_only(arrays).item()),
+    bool: lambda arrays: bool(_single_value(arrays).item()),
+    int: lambda arrays: int(_single_value(arrays).item()),
+    float: lambda arrays: float(_single_value(arrays).item()),
+    str: lambda arrays: str(_single_value(arrays).item()),
     list[int]: lambda arrays: [int(number) for array in arrays for number in array.ravel()],
-    Array: lambda arrays: _only(arrays),
+    Array: lambda arrays: _single_value(arrays),
 }
 
 
@@ -144,7 +144,7 @@ class _Walk:
         """The dictionary output stands for the tensor of probabilities; the label is dropped."""
         arguments = self.arguments(op)
         classes = _converted("classes", arguments["classes"], Array)
-        probabilities = _only(arguments["probabilities"])
+        probabilities = _single_value(arguments["probabilities"])
         shape = sizes(probabilities)
         if None not in shape and math.prod(fixed(shape)) != classes.size:
             raise ValueError(f"it has {classes.size} classes for the shape {format_shape(shape)}")
@@ -180,14 +180,14 @@ def _converted(name: str, tensors: list[Tensor], kind: Any) -> Any:
     if kind == list[Tensor]:
         return tensors
     if kind == Tensor:
-        return _only(tensors)
+        return _single_value(tensors)
     arrays = [tensor for tensor in tensors if isinstance(tensor, np.ndarray)]
     if len(arrays) < len(tensors):
         raise Unreadable(f"with a computed '{name}'")
     return _CONVERSIONS[kind](arrays)
 
 
-def _only(tensors: Sequence[Any]) -> Any:
+def _single_value(tensors: Sequence[Any]) -> Any:
     if len(tensors) != 1:
         raise ValueError(f"a parameter has {len(tensors)} values where one is needed")
     return tensors[0]

@@ -68,7 +68,7 @@ def conv_transpose(
     if groups < 1 or channels % groups:
         raise ValueError(f"{channels} channels do not divide into {groups} groups")
     strides, dilations = _steps(x, strides), _steps(x, dilations)
-    begins, ends = _explicit(len(kernel), pad if pad_type == "custom" else None)
+    begins, ends = _explicit_pads(len(kernel), pad if pad_type == "custom" else None)
     choose(dict.fromkeys(["valid", "custom", *_AUTO_PAD]), pad_type, "pad_type")
     for i, (span, stride) in enumerate(zip(_spans(kernel, dilations), strides, strict=True)):
         crop = span - stride if pad_type in _AUTO_PAD else begins[i] + ends[i]
@@ -132,7 +132,7 @@ def avg_pool(
 ) -> Tensor:
     window = _pooling(x, kernel_sizes, pad_type, strides, pad, ceil_mode)
     counted = not exclude_padding_from_average
-    begins, ends = _explicit(len(kernel_sizes), pad if pad_type == "custom" else None)
+    begins, ends = _explicit_pads(len(kernel_sizes), pad if pad_type == "custom" else None)
     if counted and ceil_mode and window["pads"] != begins + ends:
         # As in PyTorch, the padding counts but the last window's overhang does not.
         if any(begins + ends):
@@ -177,7 +177,7 @@ def _padding(
 ) -> dict[str, Any]:
     """ONNX attributes, with explicit amounts wherever they do not depend on a flexible size."""
     if pad_type in ("valid", "custom"):
-        begins, ends = _explicit(len(spans), pad if pad_type == "custom" else None)
+        begins, ends = _explicit_pads(len(spans), pad if pad_type == "custom" else None)
         for size, span, begin, end in zip(sizes(x)[2:], spans, begins, ends, strict=True):
             if size is not None and begin + size + end < span:
                 raise ValueError(f"its window of {span} is larger than its input of {size}")
@@ -192,7 +192,7 @@ def _padding(
     return {"pads": less + more if pad_type == "same" else more + less}
 
 
-def _explicit(count: int, pad: list[int] | None) -> tuple[list[int], list[int]]:
+def _explicit_pads(count: int, pad: list[int] | None) -> tuple[list[int], list[int]]:
     pad = pad or [0] * 2 * count
     if len(pad) != 2 * count or min(pad) < 0:
         raise ValueError(f"{pad} is no padding of {count} axes")

@@ -17,7 +17,7 @@ from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.weights import weights
 from normfold.runtime.graph.builder import Tensor
 
-Layer = Callable[..., Any]
+LayerReading = Callable[..., Any]
 
 _ACTIVATIONS = {
     "ELU": "elu", "ReLU": "relu", "leakyReLU": "leaky_relu", "linear": "linear_activation",
@@ -40,7 +40,7 @@ def activation(net: Net, p: Any, x: Tensor) -> Tensor:
     own = getattr(p, kind)
     if kind in _ACTIVATIONS:
         numbers = {field.name: getattr(own, field.name) for field in own.DESCRIPTOR.fields}
-        return _one(READINGS[_ACTIVATIONS[kind]](b, x, **numbers))
+        return _as_tensor(READINGS[_ACTIVATIONS[kind]](b, x, **numbers))
 
     def channelwise(stored: Any) -> Tensor:
         return elementwise.per_channel(b, weights(stored), x, net.channel_axis(x))
@@ -51,7 +51,7 @@ def activation(net: Net, p: Any, x: Tensor) -> Tensor:
     return b.op("Mul", y, channelwise(own.alpha))
 
 
-def _one(result: Any) -> Tensor:
+def _as_tensor(result: Any) -> Tensor:
     assert isinstance(result, Tensor)
     return result
 
@@ -72,11 +72,11 @@ def unary(net: Net, p: Any, x: Tensor) -> Tensor:
     return functions[enum_name(p, "type")]()
 
 
-def plain(op_type: str) -> Layer:
+def plain(op_type: str) -> LayerReading:
     return lambda net, p, x: net.b.op(op_type, x)
 
 
-def like(mil_op: str, **fields: str) -> Layer:
+def like(mil_op: str, **fields: str) -> LayerReading:
     """A layer that is a MIL op, given the layer's field for each of the op's parameters."""
 
     def reading(net: Net, p: Any, *inputs: Tensor) -> Any:
@@ -94,7 +94,7 @@ def _field(p: Any, name: str) -> Any:
     return value if isinstance(value, int | float) else list(value)
 
 
-def combined(op_type: str) -> Layer:
+def combined(op_type: str) -> LayerReading:
     """Any number of blobs, or one blob and the layer's `alpha`."""
 
     def reading(net: Net, p: Any, first: Tensor, *rest: Tensor) -> Tensor:
@@ -109,15 +109,15 @@ def average(net: Net, p: Any, *blobs: Tensor) -> Tensor:
     return net.b.op("Div", combined("Add")(net, p, *blobs), float(len(blobs)))
 
 
-def compared(mil_op: str) -> Layer:
+def compared(mil_op: str) -> LayerReading:
     def reading(net: Net, p: Any, x: Tensor, y: Tensor | None = None) -> Tensor:
         y = np.array(p.alpha, np.float32) if y is None else y
-        return net.b.cast(_one(READINGS[mil_op](net.b, x, y)), np.float32)
+        return net.b.cast(_as_tensor(READINGS[mil_op](net.b, x, y)), np.float32)
 
     return reading
 
 
-def logical(op_type: str) -> Layer:
+def logical(op_type: str) -> LayerReading:
     def reading(net: Net, p: Any, *blobs: Tensor) -> Tensor:
         return net.b.cast(net.b.op(op_type, *(net.b.cast(x, bool) for x in blobs)), np.float32)
 
@@ -168,14 +168,14 @@ def reduce(net: Net, p: Any, x: Tensor) -> Tensor:
     return norms.reduction(_REDUCE_MODES[mode])(b, x, axes, True)
 
 
-def reduction(op_type: str) -> Layer:
+def reduction(op_type: str) -> LayerReading:
     def reading(net: Net, p: Any, x: Tensor) -> Tensor:
         return norms.reduction(op_type)(net.b, x, None if p.reduceAll else list(p.axes), p.keepDims)
 
     return reading
 
 
-def extreme_index(op_type: str) -> Layer:
+def extreme_index(op_type: str) -> LayerReading:
     def reading(net: Net, p: Any, x: Tensor) -> Tensor:
         y = net.b.op(op_type, x, axis=positive(p.axis, rank(x)), keepdims=int(not p.removeDim))
         return net.b.cast(y, np.float32)

@@ -18,7 +18,7 @@ from normfold.runtime.formats.coreml.builder import (
 from normfold.runtime.formats.coreml.features import enum_name
 from normfold.runtime.formats.coreml.mil import indexing, layout, resizing
 from normfold.runtime.formats.coreml.mil.table import READINGS
-from normfold.runtime.formats.coreml.network.arithmetic import Layer
+from normfold.runtime.formats.coreml.network.arithmetic import LayerReading
 from normfold.runtime.formats.coreml.network.blobs import Net
 from normfold.runtime.formats.coreml.network.trained import borders
 from normfold.runtime.graph.builder import Tensor
@@ -255,7 +255,7 @@ def slice_by_size(net: Net, p: Any, x: Tensor, begin: Tensor) -> Tensor:
     return net.b.op("Gather", x, picked, axis=positive(p.axis, rank(x)))
 
 
-def scatter(mil_op: str) -> Layer:
+def scatter(mil_op: str) -> LayerReading:
     def reading(net: Net, p: Any, *inputs: Tensor) -> Any:
         mode = enum_name(p, "mode").removeprefix("SCATTER_").lower()
         axis = {"axis": p.axis} if hasattr(p, "axis") else {}
@@ -278,5 +278,5 @@ def one_hot(net: Net, p: Any, x: Tensor, size: Tensor | None = None) -> Tensor:
     return indexing.one_hot(net.b, x, size, p.axis, _number(p.onValue), _number(p.offValue))
 
 
-def triangle(*, upper: bool) -> Layer:
+def triangle(*, upper: bool) -> LayerReading:
     return lambda net, p, x: net.b.op("Trilu", x, np.array(p.k, np.int64), upper=int(upper))

@@ -5,14 +5,14 @@ A reading takes the network, the layer's parameters and its input blobs.
 
 from normfold.runtime.formats.coreml.network import arithmetic, layout, recurrent, trained
 from normfold.runtime.formats.coreml.network.arithmetic import (
-    Layer,
+    LayerReading,
     combined,
     compared,
     like,
     logical,
 )
 
-LEGACY_LAYERS: dict[str, Layer] = {
+LEGACY_LAYERS: dict[str, LayerReading] = {
     "activation": arithmetic.activation,
     "add": combined("Add"),
     "average": arithmetic.average,
@@ -56,7 +56,7 @@ LEGACY_LAYERS: dict[str, Layer] = {
 _PLAIN = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Floor Round Sign Sin Sinh Tan Tanh"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
-LAYERS: dict[str, Layer] = {
+LAYERS: dict[str, LayerReading] = {
     **LEGACY_LAYERS,
     **{name.lower(): arithmetic.plain(name) for name in _PLAIN.split()},
     **{f"reduce{name}": arithmetic.reduction(f"Reduce{name}") for name in _REDUCTIONS.split()},

@@ -179,15 +179,15 @@ def layer_normalization(net: Net, p: Any, x: Tensor) -> Tensor:
 
 
 def scale(net: Net, p: Any, x: Tensor) -> Tensor:
-    y = _applied(net, "Mul", x, p.scale, list(p.shapeScale))
-    return _applied(net, "Add", y, p.bias, list(p.shapeBias)) if p.hasBias else y
+    y = _apply_stored(net, "Mul", x, p.scale, list(p.shapeScale))
+    return _apply_stored(net, "Add", y, p.bias, list(p.shapeBias)) if p.hasBias else y
 
 
 def bias(net: Net, p: Any, x: Tensor) -> Tensor:
-    return _applied(net, "Add", x, p.bias, list(p.shape))
+    return _apply_stored(net, "Add", x, p.bias, list(p.shape))
 
 
-def _applied(net: Net, op_type: str, x: Tensor, stored: Any, shape: list[int]) -> Tensor:
+def _apply_stored(net: Net, op_type: str, x: Tensor, stored: Any, shape: list[int]) -> Tensor:
     """The shape is [1], [C], [1, H, W] or [C, H, W]."""
     values = weights(stored, [math.prod(shape)])
     if shape[1:] in ([], [1, 1]):

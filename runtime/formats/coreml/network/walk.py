@@ -129,7 +129,7 @@ def _mapped(net: Net, network: Any, feature: Any, x: Tensor, batched: bool) -> T
         return x if net.legacy or network.imageInputShapeMapping else b.unsqueeze(x, [0])
     shape = list(feature.type.multiArrayType.shape)
     if shape and rank(x) != len(shape) + batched:  # An earlier stage gave it another shape.
-        x = b.reshape(x, [0] * batched + shape)
+        x = b.reshape(x, [0, *shape] if batched else shape)
     if network.arrayInputShapeMapping:
         return x
     if rank(x) - batched not in (1, 3):

@@ -86,7 +86,7 @@ class Lease:
         raise TypeError("Device memory cannot be copied or pickled; fetch it to NumPy first.")
 
 
-class Pool:
+class MemoryPool:
     """Lends memory again as soon as the host is done with it, while the GPU may not be.
 
     That is safe because each back end runs all of its work in the order it was given.

@@ -11,10 +11,10 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, Pool, size_class
-from normfold.runtime.layer.kernels.gpu.frameworks import CuPy, Framework, Stream, Torch
+from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, MemoryPool, size_class
+from normfold.runtime.layer.kernels.gpu.frameworks import ArrayLibrary, CuPy, Stream, Torch
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
-from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Program, host_view
+from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant, host_view
 from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece
 from normfold.runtime.layer.kernels.gpu.sources import cuda_source
 
@@ -58,15 +58,15 @@ class CudaKernels(GpuKernels):
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
         self._gpu: int = self._runtime.getDevice()
         self._default = CuPy(cupy, self._gpu)
-        self._frameworks: dict[type, Framework] = {cupy.ndarray: self._default}
+        self._frameworks: dict[type, ArrayLibrary] = {cupy.ndarray: self._default}
         self._torch: Torch | None = None
         self._caller = threading.local()
         self._lock = threading.RLock()
         self._stream = self._default.stream()
         self._handover = cupy.cuda.Event(disable_timing=True)
-        self._pool = Pool(cupy.cuda.Memory)
+        self._pool = MemoryPool(cupy.cuda.Memory)
         self._function = functools.cache(self._compile)
-        self._function(Program("copy"), "copy")  # A missing compiler shows now, not in a call.
+        self._function(Variant("copy"), "copy")  # A missing compiler shows now, not in a call.
 
     def view(self, given: Any) -> Any:
         if type(given) is DeviceArray:
@@ -89,10 +89,10 @@ class CudaKernels(GpuKernels):
             self._follow_caller()
         return framework.export(tensor if framework.owns(tensor) else self.copy(tensor))
 
-    def _framework(self) -> Framework:
+    def _framework(self) -> ArrayLibrary:
         return getattr(self._caller, "framework", self._default)
 
-    def _framework_of(self, given: Any) -> Framework | None:
+    def _framework_of(self, given: Any) -> ArrayLibrary | None:
         """None for what is not on a GPU."""
         if (framework := self._frameworks.get(type(given))) is None:
             torch = sys.modules.get("torch")
@@ -143,12 +143,12 @@ class CudaKernels(GpuKernels):
             runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream)
             runtime.streamSynchronize(stream)
 
-    def _compile(self, program: Program, kernel: str) -> Any:
+    def _compile(self, program: Variant, kernel: str) -> Any:
         return self._cupy.RawKernel(cuda_source(program), kernel).kernel
 
     def _launch(
         self,
-        program: Program,
+        program: Variant,
         kernel: str,
         piece: Piece,
         operands: Operands,

@@ -13,7 +13,7 @@ class Stream(Protocol):
     def ptr(self) -> int: ...
 
 
-class Framework(Protocol):
+class ArrayLibrary(Protocol):
     def is_on_gpu(self, given: Any) -> bool: ...
 
     def stream(self) -> Stream:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray
-from normfold.runtime.layer.kernels.gpu.memory import FLOAT32, GpuMemory, Operands, Program
-from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece, Plan, divide_up, plan_tiles
+from normfold.runtime.layer.kernels.gpu.memory import FLOAT32, GpuMemory, Operands, Variant
+from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece, TilePlan, divide_up, plan_tiles
 from normfold.runtime.layer.kernels.optimizers import Adam, Optimizer
 from normfold.runtime.layer.kernels.protocol import (
     Averaging,
@@ -23,7 +23,7 @@ from normfold.runtime.layer.kernels.protocol import (
 _TILE_SCALARS = struct.Struct("<I4f")  # add, epsilon, b, c, count
 _VECTOR_SCALARS = struct.Struct("<5I13f")  # The fields of `Arguments` in vectors.cu, in order.
 _VECTOR_OPERANDS = 22
-_VECTORS = Program("vectors")
+_VECTORS = Variant("vectors")
 _NO_TENSORS = (None, None, None)
 _NO_SUMS = (0, 0, 0)
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -134,10 +134,10 @@ class GpuKernels(GpuMemory):
         """Unset vectors that the caller may be handed."""
         return [self._own_vector(channels) for _ in range(count)]
 
-    def _partials(self, plan: Plan, layout: Layout) -> DeviceArray | None:
+    def _partials(self, plan: TilePlan, layout: Layout) -> DeviceArray | None:
         return None if plan.chunks == 1 else self._own_vector(3 * layout.channels * plan.chunks)
 
-    def _plan(self, operands: Operands, layout: Layout, reducing: bool) -> Plan:
+    def _plan(self, operands: Operands, layout: Layout, reducing: bool) -> TilePlan:
         x, dy, out = operands
         assert x is not None
         itemsize = x.dtype.itemsize
@@ -146,7 +146,7 @@ class GpuKernels(GpuMemory):
             widest = 1
         return plan_tiles(layout, itemsize, widest, self.window, reducing)
 
-    def _reduce_moments(self, operands: Operands, layout: Layout, plan: Plan) -> Moments:
+    def _reduce_moments(self, operands: Operands, layout: Layout, plan: TilePlan) -> Moments:
         batch, partials = Moments(*self._results(2, layout.channels)), self._partials(plan, layout)
         self._tiles("statistics", plan, operands, None, batch, None, partials)
         if partials is not None:
@@ -157,7 +157,7 @@ class GpuKernels(GpuMemory):
     def _tiles(
         self,
         kernel: str,
-        plan: Plan,
+        plan: TilePlan,
         operands: Operands,
         norm: Norm | None,
         by: Moments,
@@ -183,13 +183,15 @@ class GpuKernels(GpuMemory):
             0 if partials is None else partials.address,
         )
         assert operands[0] is not None
-        program = Program("tiles", operands[0].dtype, plan.width, plan.grouped, neuron)
+        program = Variant("tiles", operands[0].dtype, plan.width, plan.grouped, neuron)
         for piece in plan.pieces:
             self._launch(program, kernel, piece, operands, vectors, scalars)
 
-    def _merge(self, kernel: str, plan: Plan, results: Sequence[int], parts: DeviceArray) -> None:
+    def _merge(
+        self, kernel: str, plan: TilePlan, results: Sequence[int], parts: DeviceArray
+    ) -> None:
         vectors, scalars = (0, 0, 0, *results, parts.address), bytes(_TILE_SCALARS.size)
-        self._launch(Program("tiles", FLOAT32), kernel, plan.merge, _NO_TENSORS, vectors, scalars)
+        self._launch(Variant("tiles", FLOAT32), kernel, plan.merge, _NO_TENSORS, vectors, scalars)
 
     def _vectors(
         self,

@@ -21,7 +21,7 @@ COPY_AXES = 6
 _COPY = struct.Struct(f"<{'Iii4x' * COPY_AXES}I12x")
 
 
-class Program(NamedTuple):
+class Variant(NamedTuple):
     """One compilation of a source file. `target` is the type that a copy writes."""
 
     source: Literal["tiles", "vectors", "copy"]
@@ -67,7 +67,7 @@ class GpuMemory(ABC):
     @abstractmethod
     def _launch(
         self,
-        program: Program,
+        program: Variant,
         kernel: str,
         piece: Piece,
         operands: Operands,
@@ -115,7 +115,7 @@ class GpuMemory(ABC):
             with np.errstate(over="ignore"):
                 self._upload(target, np.ascontiguousarray(source, target.dtype))
             return target
-        program = Program("copy", source.dtype, target=target.dtype)
+        program = Variant("copy", source.dtype, target=target.dtype)
         for part, into in _halves(*_few_axes(source, target), self.window):
             steps = zip(part.shape, part.strides, into.strides, strict=True)
             axes = [(n, a // part.dtype.itemsize, b // into.dtype.itemsize) for n, a, b in steps]

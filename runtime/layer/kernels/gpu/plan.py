@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     walk: bytes
 
 
-class Plan(NamedTuple):
+class TilePlan(NamedTuple):
     """With one chunk a block sees all of its channels. With more, `merge` joins their sums."""
 
     width: int
@@ -58,7 +58,7 @@ def divide_up(number: int, divisor: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_tiles(layout: Layout, itemsize: int, widest: int, window: int, reducing: bool) -> Plan:
+def plan_tiles(layout: Layout, itemsize: int, widest: int, window: int, reducing: bool) -> TilePlan:
     """`widest` is the most values in a pack, and `window` the most bytes in a piece."""
     if layout.channels == 1:
         layout = Layout(1, 1, layout.per_channel)
@@ -86,7 +86,9 @@ def plan_tiles(layout: Layout, itemsize: int, widest: int, window: int, reducing
     pieces = tuple(Piece(*launch, _WALK.pack(*walk, chunks)) for launch, walk in launches)
     merged = THREADS >> (min(chunks, THREADS) - 1).bit_length()  # A thread for each chunk.
     merging = _WALK.pack(channels, 0, 0, 0, 0, merged, 0, 0, chunks)
-    return Plan(width, group > 1, chunks, pieces, Piece(0, 0, divide_up(channels, merged), merging))
+    return TilePlan(
+        width, group > 1, chunks, pieces, Piece(0, 0, divide_up(channels, merged), merging)
+    )
 
 
 def _group(layout: Layout, itemsize: int, width: int) -> int:

@@ -7,7 +7,7 @@ from string import Template
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.neurons import FUNCTIONS, NEURONS, SLOPE_DERIVATIVE
-from normfold.runtime.layer.kernels.gpu.memory import COPY_AXES, Program
+from normfold.runtime.layer.kernels.gpu.memory import COPY_AXES, Variant
 from normfold.runtime.layer.kernels.gpu.plan import THREADS
 
 GRID_WIDTH = 128
@@ -20,7 +20,7 @@ _WGSL_TYPES = {"float32": "f32", "float16": "f16"}
 _CUDA_TYPES = {"float32": "float", "float16": "Half", "float64": "double"}
 
 
-def wgsl_source(program: Program, buffers: Sequence[str]) -> str:
+def wgsl_source(program: Variant, buffers: Sequence[str]) -> str:
     """`buffers` names the bindings that hold x, dy and the result."""
     stored, target = _types(program, _WGSL_TYPES)
     wide = program.width > 1
@@ -38,7 +38,7 @@ def wgsl_source(program: Program, buffers: Sequence[str]) -> str:
     return "enable f16;\n" * ("f16" in (stored, target)) + text
 
 
-def cuda_source(program: Program) -> str:
+def cuda_source(program: Variant) -> str:
     stored, target = _types(program, _CUDA_TYPES)
     # Four blocks on each multiprocessor leave a thread 64 registers; eight lanes need more.
     resident = 2 if program.grouped and program.width == 8 else 4
@@ -46,15 +46,17 @@ def cuda_source(program: Program) -> str:
     return _text(program, "cu", stored=stored, target=target, grouped=grouped, resident=resident)
 
 
-def _types(program: Program, names: dict[str, str]) -> tuple[str, str]:
+def _types(program: Variant, names: dict[str, str]) -> tuple[str, str]:
     for dtype in (program.dtype, program.target):
         if dtype.name not in names:
             raise NormfoldError(f"This device cannot copy {dtype}. Use float32.")
     return names[program.dtype.name], names[program.target.name]
 
 
-def _text(program: Program, suffix: str, **values: object) -> str:
-    names = ["common", *["neurons"] * (program.source == "tiles"), program.source]
+def _text(program: Variant, suffix: str, **values: object) -> str:
+    names = (
+        ["common", "neurons", "tiles"] if program.source == "tiles" else ["common", program.source]
+    )
     folder = files("normfold.runtime.layer.kernels.gpu")
     text = "\n".join((folder / f"{name}.{suffix}").read_text("utf-8") for name in names)
     row = NEURONS[program.neuron]

@@ -8,11 +8,11 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.layer.kernels.gpu.arrays import Pool
+from normfold.runtime.layer.kernels.gpu.arrays import MemoryPool
 from normfold.runtime.layer.kernels.gpu.plan import divide_up
 from normfold.runtime.layer.kernels.gpu.sources import GRID_WIDTH
 
-Window = tuple[Any, int, int]
+BufferRange = tuple[Any, int, int]
 """A buffer, and the offset and size of the part that is bound."""
 
 ALIGNMENT = 256
@@ -60,12 +60,14 @@ class Recorder:
     def __init__(self, adapter: Any) -> None:
         self.has_half = "shader-f16" in adapter.features
         try:
-            device = adapter.request_device_sync(required_features=["shader-f16"] * self.has_half)
+            device = adapter.request_device_sync(
+                required_features=["shader-f16"] if self.has_half else []
+            )
         except RuntimeError as error:
             raise NormfoldError(f"wgpu cannot open {describe(adapter)}: {error}") from error
         self._device = device
         self.largest_binding: int = min(device.limits["max-storage-buffer-binding-size"], 1 << 31)
-        self.tensors, self.vectors = Pool(self._new_tensor), Pool(self._new_vector)
+        self.tensors, self.vectors = MemoryPool(self._new_tensor), MemoryPool(self._new_vector)
         self.heap, self._heap_used = self._buffer(_FIRST_HEAP_BYTES), ALIGNMENT
         self._unused = [(self._buffer(ALIGNMENT), 0, ALIGNMENT) for _ in range(3)]
         self._uniforms = self._buffer(_MOST_LAUNCHES * ALIGNMENT, "UNIFORM | COPY_DST")
@@ -78,7 +80,7 @@ class Recorder:
             ]
         )
         self._pipeline_layout = device.create_pipeline_layout(bind_group_layouts=[self._layout])
-        self._bind_groups: dict[tuple[Window | None, ...], Any] = {}
+        self._bind_groups: dict[tuple[BufferRange | None, ...], Any] = {}
         self._launches: list[tuple[Any, Any, int]] = []
         self._arguments = bytearray()
         self._lock = threading.RLock()
@@ -88,7 +90,7 @@ class Recorder:
         return self._device.create_compute_pipeline(layout=self._pipeline_layout, compute=stage)
 
     def launch(
-        self, pipeline: Any, blocks: int, windows: tuple[Window | None, ...], arguments: bytes
+        self, pipeline: Any, blocks: int, windows: tuple[BufferRange | None, ...], arguments: bytes
     ) -> None:
         with self._lock:
             group = self._bind_groups.get(windows) or self._bind(windows)
@@ -133,7 +135,7 @@ class Recorder:
             data = self._device.queue.read_buffer(buffer or self.heap, offset - skip, 4 * words)
         return np.frombuffer(data, np.uint8, size, skip)
 
-    def _bind(self, windows: tuple[Window | None, ...]) -> Any:
+    def _bind(self, windows: tuple[BufferRange | None, ...]) -> Any:
         bound = [(self._uniforms, 0, ALIGNMENT), (self.heap, 0, self.heap.size)]
         bound += [window or unused for window, unused in zip(windows, self._unused, strict=True)]
         entries = [

@@ -14,10 +14,10 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, Lease, size_class
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
-from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Program, host_view
+from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant, host_view
 from normfold.runtime.layer.kernels.gpu.plan import Piece, divide_up
 from normfold.runtime.layer.kernels.gpu.sources import wgsl_source
-from normfold.runtime.layer.kernels.gpu.webgpu import ALIGNMENT, Recorder, Window, find_adapter
+from normfold.runtime.layer.kernels.gpu.webgpu import ALIGNMENT, BufferRange, Recorder, find_adapter
 
 _BINDINGS = ("x_in", "dy_in", "out")
 
@@ -122,14 +122,14 @@ class WgslKernels(GpuKernels):
 
     def _launch(
         self,
-        program: Program,
+        program: Variant,
         kernel: str,
         piece: Piece,
         operands: Operands,
         vectors: Sequence[int],
         scalars: bytes,
     ) -> None:
-        windows: list[Window | None] = [None, None, None]
+        windows: list[BufferRange | None] = [None, None, None]
         names, offsets, out = list(_BINDINGS), [0, 0, 0], operands[2]
         for slot, array in enumerate(operands):
             if array is None:

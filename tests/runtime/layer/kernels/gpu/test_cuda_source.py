@@ -7,7 +7,7 @@ import pytest
 from nvrtc import compile_cuda
 
 from normfold.runtime.graph.neurons import NEURONS
-from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Program
+from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Variant
 from normfold.runtime.layer.kernels.gpu.sources import cuda_source
 
 WIDE_LOAD = re.compile(r"ld\.global(\.nc)?\.(v4\.\w32|v2\.\w64)")
@@ -26,7 +26,7 @@ def kernels_of(program):
 @pytest.mark.parametrize("grouped", [False, True], ids=["planes", "channels last"])
 @pytest.mark.parametrize(("dtype", "width"), [(FLOAT32, 4), (FLOAT16, 8)], ids=str)
 def test_tensors_move_sixteen_bytes_at_a_time(dtype, width, grouped):
-    kernels = kernels_of(Program("tiles", dtype, width, grouped, "relu"))
+    kernels = kernels_of(Variant("tiles", dtype, width, grouped, "relu"))
     for name in ("statistics", "gradient_sums", *WRITING):
         assert len(WIDE_LOAD.findall(kernels[name])) >= 4, name
         assert bool(WIDE_STORE.search(kernels[name])) == (name in WRITING), name
@@ -35,8 +35,8 @@ def test_tensors_move_sixteen_bytes_at_a_time(dtype, width, grouped):
 @pytest.mark.parametrize(
     ("program", "names"),
     [
-        (Program("vectors"), {"add", "pool", "update"}),
-        (Program("copy", np.dtype(np.float64), target=FLOAT16), {"copy"}),
+        (Variant("vectors"), {"add", "pool", "update"}),
+        (Variant("copy", np.dtype(np.float64), target=FLOAT16), {"copy"}),
     ],
     ids=["vectors", "copy"],
 )
@@ -48,7 +48,7 @@ def test_every_neuron_compiles_in_float32_for_the_oldest_gpu():
     """One probe for each, since whole programs would take a second apiece."""
     probes = []
     for name in NEURONS:
-        source = cuda_source(Program("tiles", neuron=name)).partition("typedef")[0]
+        source = cuda_source(Variant("tiles", neuron=name)).partition("typedef")[0]
         body = "v[0] = neuron(v[0], v[1], v[2], v[3]) + derivative(v[4], v[1], v[2], v[3]);"
         kernel = f"KERNEL try_{name}(float* v) {{ {body} }}"
         probes.append(f"namespace of_{name} {{ {source}\n{kernel} }}")
