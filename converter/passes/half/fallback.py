@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.constants import GUARDS, constant_fault, float_constants
+from normfold.converter.passes.half.bounds import GUARDS, constant_fault
+from normfold.converter.passes.half.constants import float_constants
 from normfold.converter.passes.half.estimate import Statistics
 from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.operands import half_inputs, inner_nodes

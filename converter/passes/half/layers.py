@@ -9,6 +9,7 @@ import onnx_ir as ir
 from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, usual_channels
 from normfold.converter.passes.half.constants import replace_constant, set_input
 from normfold.converter.passes.half.norms import respell_norm
+from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.linear import Linear, read_linear
 from normfold.runtime.graph.norms import read_norm
@@ -68,6 +69,21 @@ class Layer:
         """The power of two for each weight, when source and target bear these powers."""
         groups = len(self.weights)
         return np.asarray(given.reshape(groups, -1, 1, 1) - self.by_input(taken)[:, None, :, None])
+
+
+def absorb_gemm_factors(graph: ir.Graph) -> None:
+    """Move alpha and beta into the constants that they multiply, where ranges can see them."""
+    for node in graph.all_nodes():
+        if op(node) != "Gemm" or not is_float(node.outputs[0]):
+            continue
+        if (linear := read_linear(node)) and linear.quantised_by_output and linear.alpha != 1:
+            set_input(node, 1, linear.requantised(np.full(linear.outputs, linear.alpha)))
+            del node.attributes["alpha"]
+        for name, slot in (("alpha", 1), ("beta", 2)):
+            factor = node.attributes.get_float(name, 1.0)
+            if factor != 1 and (array := constant(operand(node, slot))) is not None:
+                replace_constant(node, slot, array * factor)
+                del node.attributes[name]
 
 
 def as_layer(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:

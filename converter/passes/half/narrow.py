@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.metric import FLOAT16_TOLERANCE
+from normfold.converter.passes.half.bounds import fit_constants
 from normfold.converter.passes.half.casts import cast_to_half, drop_float_casts
-from normfold.converter.passes.half.constants import absorb_gemm_factors, fit_constants
 from normfold.converter.passes.half.estimate import Statistics
 from normfold.converter.passes.half.fallback import (
     Faults,
@@ -19,6 +19,7 @@ from normfold.converter.passes.half.fallback import (
     subgraph_faults,
 )
 from normfold.converter.passes.half.flow import Flow, trace
+from normfold.converter.passes.half.layers import absorb_gemm_factors
 from normfold.converter.passes.half.masks import soften_masks
 from normfold.converter.passes.half.measure import sample_runs
 from normfold.converter.passes.half.norms import norm_fault, respell_norm
