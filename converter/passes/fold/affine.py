@@ -1,4 +1,4 @@
-"""The value that folding moves about: y = scale · x + shift, in float64."""
+"""A scale and a shift for each channel: y = scale · x + shift, in float64."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Affine:
 
     @property
     def axes(self) -> list[int]:
-        """Those along which it varies."""
+        """The axes along which the scale or the shift varies."""
         return [axis for axis, size in enumerate(self.scale.shape) if size > 1]
 
     @property

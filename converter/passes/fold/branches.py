@@ -12,9 +12,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.fold.addends import Addend, Branch, flatten, is_sum, read_addend
 from normfold.converter.passes.fold.affine import Affine, Reals, Refusal
-from normfold.converter.passes.fold.carry import shape_of
+from normfold.converter.passes.fold.commute import shape_of
 from normfold.converter.passes.fold.footprints import (
     POINT,
     Footprint,
@@ -23,9 +22,10 @@ from normfold.converter.passes.fold.footprints import (
     regrouped,
     union,
 )
-from normfold.converter.passes.fold.layers import Layer
-from normfold.converter.passes.fold.state import State
-from normfold.converter.passes.fold.steps import pending_step
+from normfold.converter.passes.fold.layers import FoldedLayer
+from normfold.converter.passes.fold.scalers import insert_scaler
+from normfold.converter.passes.fold.state import FoldState
+from normfold.converter.passes.fold.terms import Branch, Term, flatten, is_sum, read_term
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import supersede
 from normfold.runtime.graph.ops import LINEAR
@@ -35,7 +35,7 @@ _MOST_TRIES = 16
 """Where not all branches of a tensor can merge, each tries this many groups of the others."""
 
 
-def merge_branches(state: State, graph: ir.Graph) -> int:
+def merge_branches(state: FoldState, graph: ir.Graph) -> int:
     """Merge what can be merged, and return how many branches fewer there are."""
     saved = 0
     seen: set[ir.Node] = set()
@@ -45,25 +45,25 @@ def merge_branches(state: State, graph: ir.Graph) -> int:
     return saved
 
 
-def _merge_sum(state: State, root: ir.Node, seen: set[ir.Node]) -> int:
+def _merge_sum(state: FoldState, root: ir.Node, seen: set[ir.Node]) -> int:
     operands, sums = flatten(state, root)
     seen.update(sums)
     y = root.outputs[0]
     if y.dtype is None or not y.dtype.is_floating_point():
         return 0
     try:
-        addends = [read_addend(state, value, negative) for value, negative in operands]
+        terms = [read_term(state, value, negative) for value, negative in operands]
     except Refusal:
         return 0
-    by_source: dict[ir.Value, list[Addend]] = {}
-    for addend in addends:
-        by_source.setdefault(addend.branches[0].source, []).append(addend)
+    by_source: dict[ir.Value, list[Term]] = {}
+    for term in terms:
+        by_source.setdefault(term.branches[0].source, []).append(term)
     results, saved = [], 0
     merged: set[int] = set()
     for family in by_source.values():
-        for group in _groups(state, family):
-            branches = [branch for addend in group for branch in addend.branches]
-            inner = [node for addend in group for node in addend.inner]
+        for group in _mergeable_groups(state, family):
+            branches = [branch for term in group for branch in term.branches]
+            inner = [node for term in group for node in term.inner]
             try:
                 results.append(_merge(state, root, branches, inner))
             except Refusal:
@@ -73,7 +73,7 @@ def _merge_sum(state: State, root: ir.Node, seen: set[ir.Node]) -> int:
             state.notes.update(dict.fromkeys(inner, "merged with its parallel branches"))
     if results:
         total, *others = results
-        rest = [(a.value, a.negative) for a in addends if id(a) not in merged]
+        rest = [(a.value, a.negative) for a in terms if id(a) not in merged]
         for index, (value, negative) in enumerate([(v, False) for v in others] + rest):
             name, shape = f"{label(root)}.sum.{index}", _broadcast_shape(total, value)
             kind = "Sub" if negative else "Add"
@@ -91,15 +91,15 @@ def _broadcast_shape(a: ir.Value, b: ir.Value) -> ir.Shape:
     return ir.Shape([q if p == 1 else p if q == 1 or p == q else None for p, q in pairs])
 
 
-def _groups(state: State, family: list[Addend]) -> list[list[Addend]]:
-    """Sets of addends that can each become one layer, for no more arithmetic."""
+def _mergeable_groups(state: FoldState, family: list[Term]) -> list[list[Term]]:
+    """Sets of terms that can each become one layer, for no more arithmetic."""
 
-    def cost(group: Sequence[Addend]) -> int | None:
-        branches = [branch for addend in group for branch in addend.branches]
+    def cost(group: Sequence[Term]) -> int | None:
+        branches = [branch for term in group for branch in term.branches]
         if not any(branch.node for branch in branches):
             return 0
         try:
-            return _plan(state, branches)[0].cost
+            return _merged_footprint(state, branches)[0].cost
         except Refusal:
             return None
 
@@ -107,16 +107,18 @@ def _groups(state: State, family: list[Addend]) -> list[list[Addend]]:
         groups = [family]
     else:
         groups = []
-        for addend in sorted(family, key=lambda addend: -(cost([addend]) or 0)):
-            homes = (g for g in groups[:_MOST_TRIES] if cost([*g, addend]) is not None)
+        for term in sorted(family, key=lambda term: -(cost([term]) or 0)):
+            homes = (g for g in groups[:_MOST_TRIES] if cost([*g, term]) is not None)
             if (home := next(homes, None)) is None:
-                groups.append([addend])
+                groups.append([term])
             else:
-                home.append(addend)
-    return [group for group in groups if sum(len(addend.branches) for addend in group) > 1]
+                home.append(term)
+    return [group for group in groups if sum(len(term.branches) for term in group) > 1]
 
 
-def _plan(state: State, branches: Sequence[Branch]) -> tuple[Footprint, Layer]:
+def _merged_footprint(
+    state: FoldState, branches: Sequence[Branch]
+) -> tuple[Footprint, FoldedLayer]:
     """The footprint of the sum, and the layer that it is modelled on."""
     lead = next((state.layer(b.node) for b in branches if b.node and op(b.node) in LINEAR), None)
     if lead is None:
@@ -124,7 +126,7 @@ def _plan(state: State, branches: Sequence[Branch]) -> tuple[Footprint, Layer]:
     stages = [_stages(state, branch, lead) for branch in branches]
     sizes = shape_of(branches[0].source)[2:]
     whole = union(
-        [_overall(parts) for parts in stages],
+        [_composed(parts) for parts in stages],
         [1] * len(sizes) if lead.node.op_type == "ConvTranspose" else sizes,
     )
     if whole.cost > sum(part.cost for parts in stages for part in parts):
@@ -132,7 +134,7 @@ def _plan(state: State, branches: Sequence[Branch]) -> tuple[Footprint, Layer]:
     return whole, lead
 
 
-def _stages(state: State, branch: Branch, lead: Layer) -> list[Footprint]:
+def _stages(state: FoldState, branch: Branch, lead: FoldedLayer) -> list[Footprint]:
     """The footprint of each of a branch's one or two maps."""
     node, kind = branch.node, lead.node.op_type
     before = [] if branch.first is None else _stages(state, branch.first, lead)
@@ -153,11 +155,11 @@ def _stages(state: State, branch: Branch, lead: Layer) -> list[Footprint]:
     return [*before, own]
 
 
-def _overall(stages: Sequence[Footprint]) -> Footprint:
+def _composed(stages: Sequence[Footprint]) -> Footprint:
     return stages[0] if len(stages) == 1 else stages[1].after(stages[0])
 
 
-def _footprint(layer: Layer, lead: Layer) -> Footprint:
+def _footprint(layer: FoldedLayer, lead: FoldedLayer) -> Footprint:
     node, taps = layer.node, layer.taps
     kinds = {node.op_type, lead.node.op_type}
     if (len(kinds) > 1 and kinds != {"Gemm", "MatMul"}) or layer.out_axis != lead.out_axis:
@@ -170,30 +172,32 @@ def _footprint(layer: Layer, lead: Layer) -> Footprint:
     return Footprint(layer.groups, layer.inputs, layer.outputs, windows)
 
 
-def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.Node]) -> ir.Value:
+def _merge(
+    state: FoldState, root: ir.Node, branches: list[Branch], inner: list[ir.Node]
+) -> ir.Value:
     """The sum of the branches, as a new node before `root`."""
     source = branches[0].source
-    steps = [state.steps[node] for node in inner if node in state.steps]
+    scalers = [state.scalers[node] for node in inner if node in state.scalers]
     if not any(branch.node for branch in branches):
         scale = sum(np.asarray(branch.affine.scale) for branch in branches)
         shift = sum(np.asarray(branch.affine.shift) for branch in branches)
         affine = Affine.of(scale, shift, branches[0].affine.rank)
-        step = pending_step(root, source, affine, f"{label(root)}.merged")
+        scaler = insert_scaler(root, source, affine, f"{label(root)}.merged")
         convolution = (
-            any(s.statistics or s.as_convolution for s in steps)
+            any(s.statistics or s.as_convolution for s in scalers)
             and affine.rank > 2
             and affine.axes in ([], [1])
             and isinstance(shape_of(source)[1], int)
             and source.dtype != ir.DataType.DOUBLE  # ONNX Runtime has no such convolution.
         )
-        state.steps[step.node] = replace(step, as_convolution=convolution)
-        return step.y
+        state.scalers[scaler.node] = replace(scaler, as_convolution=convolution)
+        return scaler.y
 
-    whole, lead = _plan(state, branches)
+    whole, lead = _merged_footprint(state, branches)
     total, bias = whole.zeros(), np.zeros(whole.outputs)
     for branch in branches:
         kernel, offset = _weights(state, branch, lead)
-        add_kernel(total, whole, kernel, _overall(_stages(state, branch, lead)))
+        add_kernel(total, whole, kernel, _composed(_stages(state, branch, lead)))
         bias += offset
     stored = total.swapaxes(1, 2) if lead.transposed else total
     stored = np.ascontiguousarray(stored).reshape(-1, *stored.shape[2:])
@@ -206,10 +210,10 @@ def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.N
         columns=np.ones(whole.inputs),
         offset=bias,
     )
-    layer.require_fit(shrinks=False)
-    for branch in branches if any(step.shrinks for step in steps) else ():
+    layer.require_fit(large_inputs=False)
+    for branch in branches if any(scaler.large_inputs for scaler in scalers) else ():
         if branch.node and op(branch.node) in LINEAR:
-            state.layer(branch.node).followed_by(branch.affine).require_fit(shrinks=True)
+            state.layer(branch.node).followed_by(branch.affine).require_fit(large_inputs=True)
     old = lead.node
     attributes = whole.attributes() if old.op_type == "Conv" else dict(old.attributes)
     inputs = list(old.inputs[:2])
@@ -223,7 +227,7 @@ def _merge(state: State, root: ir.Node, branches: list[Branch], inner: list[ir.N
     return y
 
 
-def _weights(state: State, branch: Branch, lead: Layer) -> tuple[Reals, Reals]:
+def _weights(state: FoldState, branch: Branch, lead: FoldedLayer) -> tuple[Reals, Reals]:
     """A branch's kernel, as (group, output, input, *taps), and its bias."""
     *before, own = _stages(state, branch, lead)
     if branch.node is not None and op(branch.node) in LINEAR:

@@ -10,8 +10,11 @@ import onnx_ir as ir
 from normfold.converter.passes.fold.affine import Affine, Refusal
 from normfold.converter.passes.fold.branches import merge_branches
 from normfold.converter.passes.fold.idioms import is_idiom
-from normfold.converter.passes.fold.layers import Layer
-from normfold.converter.passes.fold.moves import (
+from normfold.converter.passes.fold.layers import FoldedLayer
+from normfold.converter.passes.fold.report import FoldReport, NormFate
+from normfold.converter.passes.fold.respell import respell_neurons
+from normfold.converter.passes.fold.scalers import Scaler, insert_scaler, read_scaler
+from normfold.converter.passes.fold.search import (
     Change,
     Remove,
     apply,
@@ -19,21 +22,18 @@ from normfold.converter.passes.fold.moves import (
     plan_forward,
     plan_scale_forward,
 )
-from normfold.converter.passes.fold.report import FoldReport, NormFate
-from normfold.converter.passes.fold.respell import respell_neurons
-from normfold.converter.passes.fold.state import State, only_reader
-from normfold.converter.passes.fold.steps import Step, pending_step, read_step
+from normfold.converter.passes.fold.state import FoldState, only_reader
 from normfold.runtime.graph.edits import make_names_unique, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.norms import norm_warnings, read_epsilon, stored_vectors
 from normfold.runtime.graph.values import label, op
 
 _MOST_ROUNDS = 8
-"""One move can clear the way for another, but real models settle in two or three rounds."""
+"""One fold can clear the way for another, but real models settle in two or three rounds."""
 
 
 @dataclass(frozen=True)
-class _Norm:
+class _SourceNorm:
     nodes: list[ir.Node]
     name: str
     neuron: str | None
@@ -43,15 +43,15 @@ class _Norm:
 
 def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     """Fold a model in canonical form, in place. Faulty norm parameters raise NormfoldError."""
-    state, graphs = State(), list(model.graphs())
-    norms: list[_Norm] = []
+    state, graphs = FoldState(), list(model.graphs())
+    norms: list[_SourceNorm] = []
     for graph in graphs:
         respell_neurons(graph)
         for node in graph:
-            if isinstance(step := read_step(node), str):
-                state.notes[node] = step
-            elif step is not None and not is_idiom(step):
-                state.steps[node] = step
+            if isinstance(scaler := read_scaler(node), str):
+                state.notes[node] = scaler
+            elif scaler is not None and not is_idiom(scaler):
+                state.scalers[node] = scaler
                 state.notes[node] = "asked to keep it"
         norms += _find_norms(state, graph)
     merged = 0
@@ -59,8 +59,8 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
         merged += _fold_graph(state, graph)
     stays = {node for node in state.notes if node.graph is not None} - state.biases
     for graph in () if keep_norms else graphs:
-        for run in _runs(state, graph):
-            _shorten(state, run)
+        for chain in _chains(state, graph):
+            _shorten(state, chain)
     state.write()
     make_names_unique(model)
 
@@ -74,43 +74,43 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     return FoldReport(fates, merged)
 
 
-def _runs(state: State, graph: ir.Graph) -> list[list[Step]]:
-    """The steps of a graph, grouped where each is the only reader of the one before."""
-    runs: dict[ir.Value, list[Step]] = {}
-    for step in state.steps_of(graph):
-        run = runs.pop(step.x, []) if only_reader(step.x) else []
-        run.append(step)
-        runs[step.y] = run
-    return list(runs.values())
+def _chains(state: FoldState, graph: ir.Graph) -> list[list[Scaler]]:
+    """The scalers of a graph, grouped where each is the only reader of the one before."""
+    chains: dict[ir.Value, list[Scaler]] = {}
+    for scaler in state.scalers_of(graph):
+        chain = chains.pop(scaler.x, []) if only_reader(scaler.x) else []
+        chain.append(scaler)
+        chains[scaler.y] = chain
+    return list(chains.values())
 
 
-def _is_spelt_norm(steps: list[Step]) -> bool:
+def _is_spelt_norm(scalers: list[Scaler]) -> bool:
     """Arithmetic counts as a norm if it scales channels unequally."""
-    return any(step.affine.without_shift().axes for step in steps)
+    return any(scaler.affine.without_shift().axes for scaler in scalers)
 
 
-def _find_norms(state: State, graph: ir.Graph) -> list[_Norm]:
-    found: dict[ir.Node, _Norm] = {}
-    for run in _runs(state, graph):
-        neuron = _neuron_after(run[-1].y)
-        spelt: list[Step] = []
-        for step in [*run, None]:
-            if step is not None and step.statistics is None:
-                spelt.append(step)
+def _find_norms(state: FoldState, graph: ir.Graph) -> list[_SourceNorm]:
+    found: dict[ir.Node, _SourceNorm] = {}
+    for chain in _chains(state, graph):
+        neuron = _neuron_after(chain[-1].y)
+        spelt: list[Scaler] = []
+        for scaler in [*chain, None]:
+            if scaler is not None and scaler.statistics is None:
+                spelt.append(scaler)
                 continue
             if _is_spelt_norm(spelt):
                 nodes = [s.node for s in spelt]
                 spelling = ", ".join(node.op_type for node in nodes)
                 name = label(next(s.node for s in spelt if _is_spelt_norm([s])))
-                found[nodes[0]] = _Norm(nodes, name, neuron, spelling, [])
+                found[nodes[0]] = _SourceNorm(nodes, name, neuron, spelling, [])
             spelt = []
-            if step is not None and step.statistics is not None:
-                node = step.node
+            if scaler is not None and scaler.statistics is not None:
+                node = scaler.node
                 doubts = list(norm_warnings(stored_vectors(node), read_epsilon(node)))
-                found[node] = _Norm([node], label(node), neuron, node.op_type, doubts)
+                found[node] = _SourceNorm([node], label(node), neuron, node.op_type, doubts)
     for node in graph:
         if op(node) == "BatchNormalization" and node not in found:
-            found[node] = _Norm(
+            found[node] = _SourceNorm(
                 [node], label(node), _neuron_after(node.outputs[0]), node.op_type, []
             )
     return [found[node] for node in graph if node in found]
@@ -121,43 +121,43 @@ def _neuron_after(value: ir.Value) -> str | None:
     return None if match is None else str(match.neuron)
 
 
-def _fold_graph(state: State, graph: ir.Graph) -> int:
-    """Merge and move until nothing changes, and return how many branches were merged away."""
+def _fold_graph(state: FoldState, graph: ir.Graph) -> int:
+    """Merge and fold until nothing changes, and return how many branches were merged away."""
     merged = 0
     for _ in range(_MOST_ROUNDS):
         size = len(graph)
         merged += (saved := merge_branches(state, graph))
-        for step in state.steps_of(graph):
-            state.biases.discard(step.node)
+        for scaler in state.scalers_of(graph):
+            state.biases.discard(scaler.node)
             try:
-                changes = plan_backward(state, step)
+                changes = plan_backward(state, scaler)
             except Refusal as refusal:
-                state.notes[step.node] = f"backward, {refusal}"
+                state.notes[scaler.node] = f"backward, {refusal}"
                 continue
-            if _is_bias(state, step, changes):
-                state.biases.add(step.node)
-                state.notes[step.node] = "into the MatMul before it"
+            if _is_bias(state, scaler, changes):
+                state.biases.add(scaler.node)
+                state.notes[scaler.node] = "into the MatMul before it"
             else:
                 apply(state, changes, forward=False)
-        for step in state.steps_of(reversed(graph)):
-            if step.node not in state.biases:
+        for scaler in state.scalers_of(reversed(graph)):
+            if scaler.node not in state.biases:
                 try:
-                    apply(state, plan_forward(state, step), forward=True)
+                    apply(state, plan_forward(state, scaler), forward=True)
                 except Refusal as refusal:
-                    state.notes[step.node] += f"; forward, {refusal}"
+                    state.notes[scaler.node] += f"; forward, {refusal}"
         if len(graph) == size and not saved:
             break
     return merged
 
 
-def _is_bias(state: State, step: Step, changes: list[Change]) -> bool:
+def _is_bias(state: FoldState, scaler: Scaler, changes: list[Change]) -> bool:
     """An Add that only a MatMul could take is already that layer's bias, and as cheap."""
     return (
-        step.statistics is None
-        and not step.affine.scales
+        scaler.statistics is None
+        and not scaler.affine.scales
         and sum(isinstance(change, Remove) for change in changes) == 1
         and any(
-            isinstance(change, Layer)
+            isinstance(change, FoldedLayer)
             and change.node.op_type == "MatMul"
             and not state.layer(change.node).offset.any()
             for change in changes
@@ -165,20 +165,20 @@ def _is_bias(state: State, step: Step, changes: list[Change]) -> bool:
     )
 
 
-def _shorten(state: State, run: list[Step]) -> None:
+def _shorten(state: FoldState, chain: list[Scaler]) -> None:
     """Respell arithmetic that stays as one Add and, if need be, one Mul, if that is fewer nodes."""
-    run = list(takewhile(lambda step: step.statistics is None, run))
-    if len(run) < 2:
+    chain = list(takewhile(lambda scaler: scaler.statistics is None, chain))
+    if len(chain) < 2:
         return
-    affine = reduce(Affine.then, (step.affine for step in run))
-    if affine.scale.size > max(step.affine.scale.size for step in run):
+    affine = reduce(Affine.then, (scaler.affine for scaler in chain))
+    if affine.scale.size > max(scaler.affine.scale.size for scaler in chain):
         return
     changes: list[Change] = []
     with suppress(Refusal):
-        changes, affine = plan_scale_forward(state, run[-1], affine)
-    if len(run) > affine.scales + affine.shifts:
+        changes, affine = plan_scale_forward(state, chain[-1], affine)
+    if len(chain) > affine.scales + affine.shifts:
         with suppress(Refusal):
-            whole = pending_step(run[-1].node, run[0].x, affine, label(run[0].node))
+            whole = insert_scaler(chain[-1].node, chain[0].x, affine, label(chain[0].node))
             apply(state, changes, forward=True)
-            state.steps[whole.node] = whole
-            supersede(run[-1].y, whole.y)
+            state.scalers[whole.node] = whole
+            supersede(chain[-1].y, whole.y)

@@ -25,7 +25,7 @@ class Taps:
     reach: int
 
     def outputs(self, size: Size) -> int:
-        """How many there are or, for an unknown size, a number that is equal when they are."""
+        """The number of outputs; for an unknown size, a key that is equal where that number is."""
         slack = self.reach - self.offsets[-1] - 1
         return (size + slack) // self.stride + 1 if isinstance(size, int) else slack
 
@@ -35,7 +35,7 @@ POINT = Taps(range(1), 1, 0)
 
 @dataclass(frozen=True)
 class Footprint:
-    """A linear map without its numbers."""
+    """The geometry of a linear map: its groups, channels and taps, but not its weights."""
 
     groups: int
     inputs: int
@@ -61,7 +61,7 @@ class Footprint:
         return np.zeros((groups, self.outputs // groups, self.inputs // groups, *self.taps))
 
     def after(self, first: "Footprint") -> "Footprint":
-        """That of this map applied to the result of a 1×1 convolution, which may pad."""
+        """The footprint of a 1×1 convolution, which may pad, followed by this map."""
         if first.outputs != self.inputs:
             raise Refusal("the branches differ in their channels")
         windows = []
@@ -73,7 +73,7 @@ class Footprint:
         return Footprint(groups, first.inputs, self.outputs, tuple(windows))
 
     def attributes(self) -> dict[str, Any]:
-        """Those of the Conv that has it."""
+        """The attributes of a Conv with this footprint."""
         windows = self.windows
         return {
             "group": self.groups,

@@ -8,30 +8,30 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from normfold.converter.passes.fold.scalers import Scaler
 from normfold.converter.passes.fold.state import only_reader
-from normfold.converter.passes.fold.steps import Step
 from normfold.runtime.graph.values import is_constant, op
 
 
-def is_idiom(step: Step) -> bool:
-    return _is_layer_norm_gain(step) or _is_gelu_half(step)
+def is_idiom(scaler: Scaler) -> bool:
+    return _is_layer_norm_affine(scaler) or _is_gelu_half(scaler)
 
 
-def _is_layer_norm_gain(step: Step) -> bool:
+def _is_layer_norm_affine(scaler: Scaler) -> bool:
     """The gamma and the beta of  x / sqrt(…) · gamma + beta."""
-    kind, before = op(step.node), step.x.producer()
-    scaling = step.node if kind == "Mul" else before if kind == "Add" else None
+    kind, before = op(scaler.node), scaler.x.producer()
+    scaling = scaler.node if kind == "Mul" else before if kind == "Add" else None
     if scaling is None or op(scaling) != "Mul" or not any(map(is_constant, scaling.inputs)):
         return False
     return _follows(scaling, "Sqrt", ("Cast", "Div", "Mul", "Reciprocal"), 3)
 
 
-def _is_gelu_half(step: Step) -> bool:
+def _is_gelu_half(scaler: Scaler) -> bool:
     """The factor of  0.5 · x · (1 + tanh(…)),  however the product is grouped."""
-    if op(step.node) != "Mul" or step.affine.axes or step.affine.scale.item() != 0.5:
+    if op(scaler.node) != "Mul" or scaler.affine.axes or scaler.affine.scale.item() != 0.5:
         return False
-    gate = only_reader(step.y)
-    return _follows(gate if gate and op(gate) == "Mul" else step.node, "Tanh", ("Add", "Mul"), 2)
+    gate = only_reader(scaler.y)
+    return _follows(gate if gate and op(gate) == "Mul" else scaler.node, "Tanh", ("Add", "Mul"), 2)
 
 
 def _follows(node: ir.Node, kind: str, between: Collection[str], most: int) -> bool:

@@ -33,7 +33,9 @@ _CANCELLATION = {2: 128.0, 4: 2048.0, 8: 1e10}
 
 
 @dataclass(frozen=True)
-class Layer(Linear):
+class FoldedLayer(Linear):
+    """A layer with the scales and shifts that it has absorbed so far."""
+
     rows: Reals
     columns: Reals
     offset: Reals
@@ -76,12 +78,12 @@ class Layer(Linear):
         """The weights in float64, as (group, output, input, *kernel)."""
         return self.grouped(self.scaled(np.dtype(np.float64)))
 
-    def followed_by(self, after: Affine) -> "Layer":
+    def followed_by(self, after: Affine) -> "FoldedLayer":
         """W′ = s W,  b′ = s b + t"""
         scale, shift = after.along(self.out_axis, len(self.rows))
         return replace(self, rows=scale * self.rows, offset=scale * self.offset + shift)
 
-    def preceded_by(self, before: Affine) -> "Layer":
+    def preceded_by(self, before: Affine) -> "FoldedLayer":
         """W′ = W s,  b′ = b + W t"""
         scale, shift = before.along(self.in_axis, len(self.columns))
         if self.quantised:
@@ -101,8 +103,8 @@ class Layer(Linear):
             bias = bias + added
         return replace(self, columns=self.columns * scale, offset=bias)
 
-    def require_fit(self, shrinks: bool) -> None:
-        """Refuse weights that overflow or, if the inputs are large (`shrinks`), that vanish."""
+    def require_fit(self, large_inputs: bool) -> None:
+        """Refuse weights that overflow or, with `large_inputs`, that vanish."""
         require_fit(self.dtype, self.offset)
         if self.quantised and not self.quantised.can_take(self.rows):
             raise too_large(ir.DataType.from_numpy(self.quantised.scale.dtype))
@@ -113,7 +115,7 @@ class Layer(Linear):
                 return
         sizes = np.abs(self.kernel())
         require_fit(self.dtype, sizes)
-        if shrinks and self.dtype == ir.DataType.FLOAT16:
+        if large_inputs and self.dtype == ir.DataType.FLOAT16:
             # Below this, fewer than seven bits of a channel's largest weight are left.
             faint, had = float(self.dtype.tiny) / 8, np.abs(self.grouped(weights))
             for others in ((2, *range(3, sizes.ndim)), (1, *range(3, sizes.ndim))):
@@ -122,7 +124,7 @@ class Layer(Linear):
                     raise too_large(self.dtype)
 
 
-def read_layer(node: ir.Node) -> Layer:
+def read_layer(node: ir.Node) -> FoldedLayer:
     if (linear := read_linear(node)) is None or (bias := linear.bias()) is None:
         raise Refusal(f"the {node.op_type} has no constant weights in the shape of a layer's")
     if node.outputs[0].shape is None or linear.x.dtype is None:
@@ -130,10 +132,10 @@ def read_layer(node: ir.Node) -> Layer:
     if linear.quantised and not linear.quantised_by_output:
         raise Refusal("the layer's weights are not quantised by output channel")
     rows, columns = np.full(linear.outputs, linear.alpha), np.ones(linear.inputs)
-    return Layer(**vars(linear), rows=rows, columns=columns, offset=bias)
+    return FoldedLayer(**vars(linear), rows=rows, columns=columns, offset=bias)
 
 
-def write_layer(layer: Layer) -> None:
+def write_layer(layer: FoldedLayer) -> None:
     """Give the node new weights. The old ones may be shared, and go only if they are not."""
     node = layer.node
     graph, name = node.graph, label(node)

@@ -5,46 +5,46 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from normfold.converter.passes.fold.gains import Gain, read_gain
-from normfold.converter.passes.fold.layers import Layer, read_layer, write_layer
-from normfold.converter.passes.fold.steps import Step, write_step
+from normfold.converter.passes.fold.layers import FoldedLayer, read_layer, write_layer
+from normfold.converter.passes.fold.sample_norms import SampleNorm, read_sample_norm
+from normfold.converter.passes.fold.scalers import Scaler, write_scaler
 from normfold.runtime.graph.ops import SIZE_READERS
 from normfold.runtime.graph.values import op, use_count
 
 
 @dataclass
-class State:
-    """Parameters stay here in float64, through any number of moves, and are rounded once."""
+class FoldState:
+    """Parameters stay here in float64, through any number of folds, and are rounded once."""
 
-    steps: dict[ir.Node, Step] = field(default_factory=dict)
-    layers: dict[ir.Node, Layer] = field(default_factory=dict)
-    gains: dict[ir.Node, Gain] = field(default_factory=dict)
-    """Like `layers`, only those that have changed."""
+    scalers: dict[ir.Node, Scaler] = field(default_factory=dict)
+    layers: dict[ir.Node, FoldedLayer] = field(default_factory=dict)
+    sample_norms: dict[ir.Node, SampleNorm] = field(default_factory=dict)
+    """These two hold only the nodes whose parameters have changed."""
     notes: dict[ir.Node, str] = field(default_factory=dict)
-    """For each step, where it went or why it stays."""
+    """For each scaler, where it went or why it stays."""
     biases: set[ir.Node] = field(default_factory=set)
     """The Adds that stay as the bias of a MatMul, and so count as folded."""
 
-    def layer(self, node: ir.Node) -> Layer:
+    def layer(self, node: ir.Node) -> FoldedLayer:
         return self.layers.get(node) or read_layer(node)
 
-    def gain(self, node: ir.Node) -> Gain:
-        return self.gains.get(node) or read_gain(node)
+    def sample_norm(self, node: ir.Node) -> SampleNorm:
+        return self.sample_norms.get(node) or read_sample_norm(node)
 
-    def steps_of(self, nodes: Iterable[ir.Node]) -> Iterable[Step]:
-        """The steps among the nodes, each as it stands when its turn comes."""
+    def scalers_of(self, nodes: Iterable[ir.Node]) -> Iterable[Scaler]:
+        """The scalers among the nodes, each as it stands when its turn comes."""
         return (
-            self.steps[node]
+            self.scalers[node]
             for node in list(nodes)
-            if node in self.steps and node.graph is not None
+            if node in self.scalers and node.graph is not None
         )
 
     def write(self) -> None:
-        for step in self.steps.values():
-            if not step.written and step.node.graph is not None:
-                write_step(step)
-        for gain in self.gains.values():
-            gain.write()
+        for scaler in self.scalers.values():
+            if not scaler.written and scaler.node.graph is not None:
+                write_scaler(scaler)
+        for norm in self.sample_norms.values():
+            norm.write()
         for node in list(self.layers):  # Old weights are freed as fast as new ones are made.
             layer = self.layers.pop(node)
             if node.graph is not None:

@@ -1,10 +1,11 @@
-"""Reading a node as a scale and shift: a norm, or arithmetic with a constant."""
+"""Scalers: the nodes that are a scale and shift, as a norm or arithmetic with a constant is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from normfold.converter.passes.fold.affine import Affine, Reals, require_fit, too_large
 from normfold.runtime.base.errors import NormfoldError
@@ -24,9 +25,7 @@ from normfold.runtime.graph.values import add_constant, constant, label, op, ran
 
 _ADVICE = "Export the model from a sound checkpoint."
 
-_ARITHMETIC: dict[
-    tuple[str | None, int], Callable[[Reals], tuple[Reals | float, Reals | float]]
-] = {
+_ARITHMETIC: dict[tuple[str | None, int], Callable[[Reals], tuple[ArrayLike, ArrayLike]]] = {
     # (op, slot of the tensor): constant -> (scale, shift)
     ("Add", 0): lambda c: (1.0, c),
     ("Add", 1): lambda c: (1.0, c),
@@ -39,7 +38,7 @@ _ARITHMETIC: dict[
 
 
 @dataclass(frozen=True)
-class Step:
+class Scaler:
     """A node that computes `affine` of its input in `slot`."""
 
     node: ir.Node
@@ -48,8 +47,9 @@ class Step:
     statistics: NormParameters | None = None
     """Set if the node is a BatchNormalization."""
     written: bool = True
-    """False while the node does not yet compute what the step says."""
+    """False while the node does not yet compute what the scaler says."""
     as_convolution: bool = False
+    """Whether to write it as a depthwise Conv rather than a Mul and an Add."""
 
     @property
     def x(self) -> ir.Value:
@@ -62,21 +62,21 @@ class Step:
         return self.node.outputs[0]
 
     @property
-    def shrinks(self) -> bool:
-        """Whether it looks made for very large inputs, which even tiny weights matter to."""
+    def large_inputs(self) -> bool:
+        """Whether it shrinks a channel a hundredfold, so that even tiny weights may matter."""
         stats = self.statistics
         factors = np.abs(self.affine.scale) if stats is None else 1 / stats.deviation
         return bool(((factors > 0) & (factors < 1e-2)).any())
 
-    def followed_by(self, after: Affine) -> "Step":
+    def followed_by(self, after: Affine) -> "Scaler":
         """A norm that also applies `after`. Only gamma and beta change."""
         stats = self.statistics
         assert stats is not None
         scale, shift = after.along(1, len(stats.gamma))
         stats = stats._replace(gamma=scale * stats.gamma, beta=scale * stats.beta + shift)
-        return self._with(stats, self.affine.then(after))
+        return self._with_parameters(stats, self.affine.then(after))
 
-    def preceded_by(self, before: Affine) -> "Step":
+    def preceded_by(self, before: Affine) -> "Scaler":
         """A norm that first applies `before`, with the statistics of its new input."""
         stats, whole = self.statistics, before.then(self.affine)
         assert stats is not None
@@ -92,24 +92,24 @@ class Step:
             raise too_large(dtype)
         scale, shift = whole.along(1, len(mean))
         stats = stats._replace(gamma=scale * stats.deviation, beta=shift + scale * mean)
-        return self._with(stats, whole)
+        return self._with_parameters(stats, whole)
 
     @property
     def _dtypes(self) -> list[ir.DataType]:
-        """Those of a norm's four parameters."""
+        """The types of a norm's four parameters."""
         return [value.dtype for value in self.node.inputs[1:] if value and value.dtype]
 
-    def _with(self, stats: NormParameters, affine: Affine) -> "Step":
+    def _with_parameters(self, stats: NormParameters, affine: Affine) -> "Scaler":
         require_fit(self._dtypes[0], stats.gamma, stats.beta)
         return replace(self, affine=affine, statistics=stats, written=False)
 
 
-def read_step(node: ir.Node) -> Step | str | None:
-    """The step that a node is; or, for a norm that is none, why not."""
+def read_scaler(node: ir.Node) -> Scaler | str | None:
+    """The scaler that a node is; or, for a norm that is none, why not."""
     if op(node) == "BatchNormalization":
         return _read_norm(node)
     if op(node) == "Neg" and (dimensions := _float_rank(node.inputs[0])) is not None:
-        return Step(node, 0, Affine.of(-1.0, 0.0, dimensions))
+        return Scaler(node, 0, Affine.of(-1.0, 0.0, dimensions))
     for slot in (0, 1):
         if (read := _ARITHMETIC.get((op(node), slot))) is None:
             continue
@@ -134,7 +134,7 @@ def read_step(node: ir.Node) -> Step | str | None:
         with np.errstate(all="ignore"):
             scale, shift = read(numbers)
         if np.isfinite(scale).all() and np.isfinite(shift).all():
-            return Step(node, slot, Affine.of(scale, shift, dimensions))
+            return Scaler(node, slot, Affine.of(scale, shift, dimensions))
     return None
 
 
@@ -150,7 +150,7 @@ def _grows(x: ir.Value, shape: tuple[int, ...]) -> bool:
     return len(shape) > len(x.shape) or any(size != 1 and size != had for size, had in pairs)
 
 
-def _read_norm(node: ir.Node) -> Step | str:
+def _read_norm(node: ir.Node) -> Scaler | str:
     for role, problem in norm_faults(stored_vectors(node), read_epsilon(node)):
         raise NormfoldError(f"The {role} of norm '{label(node)}' is {problem}. {_ADVICE}")
     if in_training_mode(node):
@@ -163,22 +163,22 @@ def _read_norm(node: ir.Node) -> Step | str:
         return "the rank of its input is not known"
     scale, shift = stats.scale, stats.beta - stats.scale * stats.mean
     shape = (-1, *[1] * (dimensions - 2))
-    return Step(node, 0, Affine.of(scale.reshape(shape), shift.reshape(shape), dimensions), stats)
+    return Scaler(node, 0, Affine.of(scale.reshape(shape), shift.reshape(shape), dimensions), stats)
 
 
-def pending_step(before: ir.Node, x: ir.Value, affine: Affine, name: str) -> Step:
-    """A new step. A placeholder holds its place, so that it is rounded only if it stays."""
+def insert_scaler(before: ir.Node, x: ir.Value, affine: Affine, name: str) -> Scaler:
+    """A new scaler. A placeholder holds its place, so that it is rounded only if it stays."""
     require_fit(x.dtype, affine.scale, affine.shift)
     node = builder_before(before).op("Identity", x, name=name, like=x).producer()
     assert node is not None
-    return Step(node, 0, affine, written=False)
+    return Scaler(node, 0, affine, written=False)
 
 
-def write_step(step: Step) -> None:
-    node, x, y, affine = step.node, step.x, step.y, step.affine
+def write_scaler(scaler: Scaler) -> None:
+    node, x, y, affine = scaler.node, scaler.x, scaler.y, scaler.affine
     graph, name = node.graph, label(node)
     assert graph is not None and x.shape is not None
-    if (stats := step.statistics) is not None:
+    if (stats := scaler.statistics) is not None:
         parameters = [
             add_constant(graph, f"{name}.{role}", getattr(stats, role), old.dtype if old else None)
             for role, old in zip(ROLES, node.inputs[1:], strict=True)
@@ -186,7 +186,7 @@ def write_step(step: Step) -> None:
         set_inputs(node, [x, *parameters])
         return
     build = builder_before(node, name)
-    if step.as_convolution:
+    if scaler.as_convolution:
         channels = x.shape[1]
         assert isinstance(channels, int)
         scale, shift = affine.along(1, channels)

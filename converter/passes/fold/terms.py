@@ -1,17 +1,18 @@
-"""Reading the operands of a sum as branches: linear maps of a tensor, each scaled and shifted."""
+"""Reading the terms of a sum as branches: linear maps of a tensor, each scaled and shifted."""
 
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Refusal
-from normfold.converter.passes.fold.carry import shape_of
-from normfold.converter.passes.fold.state import State, only_reader
+from normfold.converter.passes.fold.commute import shape_of
+from normfold.converter.passes.fold.state import FoldState, only_reader
 from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.values import op
 from normfold.runtime.graph.windows import read_window
 
-_DEEPEST = 32
+_DEEPEST, _SUM_DEPTH, _LAYER_DEPTH = 32, 4, 8
+"""The bound on recursion, which keeps merging linear in time, and what a sum or layer uses of it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Addend:
+class Term:
     """One signed operand of a sum, as branches of one source. `inner` holds all its nodes."""
 
     value: ir.Value
@@ -35,23 +36,23 @@ class Addend:
     inner: list[ir.Node]
 
 
-def is_sum(state: State, node: ir.Node | None) -> bool:
-    return op(node) in ("Add", "Sub", "Sum") and node not in state.steps
+def is_sum(state: FoldState, node: ir.Node | None) -> bool:
+    return op(node) in ("Add", "Sub", "Sum") and node not in state.scalers
 
 
-def _private(value: ir.Value) -> ir.Node | None:
-    """The producer of a tensor, if it can go with the tensor's only reader."""
+def _exclusive_producer(value: ir.Value) -> ir.Node | None:
+    """The producer of a tensor that only one node reads."""
     return value.producer() if only_reader(value) else None
 
 
-def flatten(state: State, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]], list[ir.Node]]:
+def flatten(state: FoldState, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]], list[ir.Node]]:
     """The operands of nested sums, each with whether it is subtracted; and those sums."""
     operands = []
     sums: list[ir.Node] = []
     stack = [(root.outputs[0], False)]
     while stack:
         value, negative = stack.pop()
-        node = _private(value) if sums else root
+        node = _exclusive_producer(value) if sums else root
         if node is not None and is_sum(state, node):
             sums.append(node)
             signs = (
@@ -63,43 +64,49 @@ def flatten(state: State, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]], l
     return operands, sums
 
 
-def read_addend(state: State, value: ir.Value, negative: bool, depth: int = 0) -> Addend:
-    rank, node = len(shape_of(value)), _private(value)
+def read_term(state: FoldState, value: ir.Value, negative: bool, depth: int = 0) -> Term:
+    rank, node = len(shape_of(value)), _exclusive_producer(value)
     sign = Affine.of(-1.0 if negative else 1.0, 0.0, rank)
-    itself = Addend(value, negative, [Branch(value, None, sign)], [])
+    itself = Term(value, negative, [Branch(value, None, sign)], [])
     if node is None or depth > _DEEPEST:
         return itself
-    if (step := state.steps.get(node)) is not None:
-        below, after = read_addend(state, step.x, False, depth + 1), step.affine.then(sign)
+    if (scaler := state.scalers.get(node)) is not None:
+        below, after = read_term(state, scaler.x, False, depth + 1), scaler.affine.then(sign)
         first, *rest = below.branches  # The shift is added once, and the scale goes to all.
         branches = [replace(first, affine=first.affine.then(after))]
         branches += [replace(b, affine=b.affine.then(after.without_shift())) for b in rest]
-        return Addend(value, negative, branches, [node, *below.inner])
+        return Term(value, negative, branches, [node, *below.inner])
     if is_sum(state, node):
         operands, sums = flatten(state, node)
-        parts = [read_addend(state, v, minus != negative, depth + 4) for v, minus in operands]
+        parts = [
+            read_term(state, v, minus != negative, depth + _SUM_DEPTH) for v, minus in operands
+        ]
         branches = [branch for part in parts for branch in part.branches]
         if len({branch.source for branch in branches}) > 1:
             return itself
-        return Addend(value, negative, branches, sums + [n for part in parts for n in part.inner])
-    if (source := _source(state, node)) is None:
+        return Term(value, negative, branches, sums + [n for part in parts for n in part.inner])
+    if (source := _linear_input(state, node)) is None:
         return itself
-    if op(node) in ("Conv", "AveragePool") and _private(source) and source.shape is not None:
-        below = read_addend(state, source, False, depth + 8)
+    if (
+        op(node) in ("Conv", "AveragePool")
+        and _exclusive_producer(source)
+        and source.shape is not None
+    ):
+        below = read_term(state, source, False, depth + _LAYER_DEPTH)
         if len(below.branches) == 1 and _is_pointwise(state, first := below.branches[0]):
             chain = Branch(first.source, node, sign, first)
-            return Addend(value, negative, [chain], [node, *below.inner])
-    return Addend(value, negative, [Branch(source, node, sign)], [node])
+            return Term(value, negative, [chain], [node, *below.inner])
+    return Term(value, negative, [Branch(source, node, sign)], [node])
 
 
-def _is_pointwise(state: State, branch: Branch) -> bool:
+def _is_pointwise(state: FoldState, branch: Branch) -> bool:
     node = branch.node
     if node is None or op(node) != "Conv" or branch.first is not None:
         return False
     return {*state.layer(node).taps, *node.attributes.get_ints("strides", ())} == {1}
 
 
-def _source(state: State, node: ir.Node) -> ir.Value | None:
+def _linear_input(state: FoldState, node: ir.Node) -> ir.Value | None:
     """The input of a node that is a linear map with plain, constant weights."""
     if op(node) == "AveragePool":
         window = read_window(node)

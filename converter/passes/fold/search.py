@@ -1,6 +1,6 @@
-"""Moving a step backward or forward through the graph, until layers absorb all of it.
+"""Searching backward or forward from a scaler for layers that absorb all of it.
 
-A move is planned first, as a list of changes, and applied only if no part of it is refused.
+A fold is planned first, as a list of changes, and applied only if no part of it is refused.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.fold.affine import Affine, Refusal
-from normfold.converter.passes.fold.carry import (
+from normfold.converter.passes.fold.commute import (
     COMMUTING,
     commute,
     for_operand,
@@ -18,10 +18,10 @@ from normfold.converter.passes.fold.carry import (
     shape_of,
     whole_of,
 )
-from normfold.converter.passes.fold.gains import GAINS, Gain
-from normfold.converter.passes.fold.layers import Layer
-from normfold.converter.passes.fold.state import State, readers
-from normfold.converter.passes.fold.steps import Step
+from normfold.converter.passes.fold.layers import FoldedLayer
+from normfold.converter.passes.fold.sample_norms import GAMMA_BETA_NORMS, SampleNorm
+from normfold.converter.passes.fold.scalers import Scaler
+from normfold.converter.passes.fold.state import FoldState, readers
 from normfold.runtime.graph.edits import alias, supersede
 from normfold.runtime.graph.lineage import mark_replaced, mark_rescaled
 from normfold.runtime.graph.ops import LINEAR
@@ -30,7 +30,8 @@ from normfold.runtime.graph.values import op, use_count
 _DEEPEST, _MOST_VISITS = 48, 4096
 """Bounds on one search, which keep folding linear in the size of the graph."""
 
-_MOST_SIZE_READERS = 16
+_MOST_USES = 16
+"""More uses than this are not all Shape nodes, and listing them would take quadratic time."""
 
 _LARGEST_SHIFT = 1000
 """What a shift may grow to when its scale leaves; well within float16."""
@@ -46,34 +47,36 @@ class Rescale:
 
 @dataclass(frozen=True)
 class Remove:
-    step: Step
+    """The scaler goes. If its input changes, that tensor takes over the output's name."""
+
+    scaler: Scaler
     input_changes: bool
 
 
-Change = Rescale | Remove | Layer | Gain | Step
-"""A layer or a norm stands for its node's new parameters."""
+Change = Rescale | Remove | FoldedLayer | SampleNorm | Scaler
+"""One edit of a fold. The last three hold new parameters for their node."""
 
 
-class _Search:
-    def __init__(self, state: State, step: Step) -> None:
-        self.state, self.graph, self.shrinks = state, step.node.graph, step.shrinks
+class _FoldSearch:
+    def __init__(self, state: FoldState, scaler: Scaler) -> None:
+        self.state, self.graph, self.large_inputs = state, scaler.node.graph, scaler.large_inputs
         self.visits = 0
         # In float16, a plain factor may be all that keeps the tensors on one side of it finite.
-        self.guards_range = step.statistics is None and not step.affine.without_shift().axes
+        self.guards_range = scaler.statistics is None and not scaler.affine.without_shift().axes
 
     def _enter(self, depth: int) -> None:
         self.visits += 1
         if depth > _DEEPEST or self.visits > _MOST_VISITS:
             raise Refusal("no layer is near")
 
-    def _fitting(self, layer: Layer) -> Layer:
-        layer.require_fit(self.shrinks)
+    def _checked_layer(self, layer: FoldedLayer) -> FoldedLayer:
+        layer.require_fit(self.large_inputs)
         return layer
 
-    def remove(self, step: Step, affine: Affine, depth: int) -> list[Change]:
-        """Changes that drop a step, and leave `affine` of its input in its place."""
-        changes = self.backward(step.x, affine, depth)
-        return [*changes, Remove(step, bool(changes))]
+    def remove(self, scaler: Scaler, affine: Affine, depth: int) -> list[Change]:
+        """Changes that drop a scaler, and leave `affine` of its input in its place."""
+        changes = self.backward(scaler.x, affine, depth)
+        return [*changes, Remove(scaler, bool(changes))]
 
     def backward(self, value: ir.Value | None, affine: Affine, depth: int) -> list[Change]:
         """Changes after which a tensor holds `affine` of what it held."""
@@ -87,7 +90,7 @@ class _Search:
             )
         if value.is_graph_output():
             raise Refusal("the tensor is also an output")
-        if use_count(value) > _MOST_SIZE_READERS or len(readers(value)) > 1:
+        if use_count(value) > _MOST_USES or len(readers(value)) > 1:
             raise Refusal("the tensor has another reader")
         if node.graph is not self.graph:
             raise Refusal("the tensor comes from outside its subgraph")
@@ -99,15 +102,15 @@ class _Search:
         self, node: ir.Node, y: ir.Value, affine: Affine, depth: int
     ) -> list[Change]:
         kind = op(node)
-        if (step := self.state.steps.get(node)) is not None:
-            if step.statistics is not None:
-                return [step.followed_by(affine)]
-            self.shrinks |= step.shrinks
-            return self.remove(step, step.affine.then(affine), depth)
+        if (scaler := self.state.scalers.get(node)) is not None:
+            if scaler.statistics is not None:
+                return [scaler.followed_by(affine)]
+            self.large_inputs |= scaler.large_inputs
+            return self.remove(scaler, scaler.affine.then(affine), depth)
         if kind in LINEAR:
-            return [self._fitting(self.state.layer(node).followed_by(affine))]
-        if kind in GAINS and y is node.outputs[0]:
-            return [self.state.gain(node).followed_by(affine)]
+            return [self._checked_layer(self.state.layer(node).followed_by(affine))]
+        if kind in GAMMA_BETA_NORMS and y is node.outputs[0]:
+            return [self.state.sample_norm(node).followed_by(affine)]
         if kind in COMMUTING and y is node.outputs[0]:
             return self.backward(node.inputs[0], commute(node, affine, False), depth)
         if kind == "Concat":
@@ -160,12 +163,12 @@ class _Search:
 
     def _into_reader(self, node: ir.Node, slot: int, affine: Affine, depth: int) -> list[Change]:
         kind, y = op(node), node.outputs[0]
-        if (step := self.state.steps.get(node)) is not None:
-            if step.statistics is None:
+        if (scaler := self.state.scalers.get(node)) is not None:
+            if scaler.statistics is None:
                 raise Refusal("a scale or shift that stays is in the way")
-            return [step.preceded_by(affine)]
+            return [scaler.preceded_by(affine)]
         if kind in LINEAR and (layer := self.state.layer(node)).slot == slot:
-            return [self._fitting(layer.preceded_by(affine))]
+            return [self._checked_layer(layer.preceded_by(affine))]
         if kind in ("Mul", "ReduceSum") and _is_half(y) and np.abs(affine.scale).min() < 1:
             raise Refusal("a float16 tensor on the way might overflow")
         if kind in COMMUTING and slot == 0:
@@ -191,55 +194,59 @@ def _cannot_cross(node: ir.Node) -> Refusal:
     return Refusal(f"it cannot cross {node.op_type}")
 
 
-def plan_backward(state: State, step: Step) -> list[Change]:
-    return _checked(_Search(state, step).remove(step, step.affine, 0))
+def plan_backward(state: FoldState, scaler: Scaler) -> list[Change]:
+    return _require_distinct(_FoldSearch(state, scaler).remove(scaler, scaler.affine, 0))
 
 
-def plan_forward(state: State, step: Step) -> list[Change]:
-    return _checked([*_Search(state, step).forward(step.y, step.affine, 0), Remove(step, False)])
+def plan_forward(state: FoldState, scaler: Scaler) -> list[Change]:
+    return _require_distinct(
+        [*_FoldSearch(state, scaler).forward(scaler.y, scaler.affine, 0), Remove(scaler, False)]
+    )
 
 
-def plan_scale_forward(state: State, last: Step, affine: Affine) -> tuple[list[Change], Affine]:
+def plan_scale_forward(
+    state: FoldState, last: Scaler, affine: Affine
+) -> tuple[list[Change], Affine]:
     """As s x + t = s (x + t / s), the scale can go on where the shift cannot. Returns what stays.
 
-    `affine` is that of a run of steps, of which `last` is the last.
+    `affine` is the effect of a whole chain of scalers, which ends in `last`.
     """
     if not (np.abs(affine.shift) < _LARGEST_SHIFT * np.abs(affine.scale)).all():
         raise Refusal("the scale is too small")
-    search = _Search(state, replace(last, affine=affine))
-    changes = _checked(search.forward(last.y, affine.without_shift(), 1))
+    search = _FoldSearch(state, replace(last, affine=affine))
+    changes = _require_distinct(search.forward(last.y, affine.without_shift(), 1))
     return changes, Affine.of(1.0, affine.shift / affine.scale, affine.rank)
 
 
-def _checked(changes: list[Change]) -> list[Change]:
+def _require_distinct(changes: list[Change]) -> list[Change]:
     values = [change.value for change in changes if isinstance(change, Rescale)]
     if len(set(values)) < len(values):
         raise Refusal("it would reach one tensor by two paths")
     return changes
 
 
-def apply(state: State, changes: Sequence[Change], forward: bool) -> None:
+def apply(state: FoldState, changes: Sequence[Change], forward: bool) -> None:
     for change in changes:
-        if isinstance(change, Layer):
+        if isinstance(change, FoldedLayer):
             state.layers[change.node] = change
-        elif isinstance(change, Gain):
-            state.gains[change.node] = change
-        elif isinstance(change, Step):
-            state.steps[change.node] = change
+        elif isinstance(change, SampleNorm):
+            state.sample_norms[change.node] = change
+        elif isinstance(change, Scaler):
+            state.scalers[change.node] = change
         elif isinstance(change, Rescale):
             scale, shift = change.affine.scale, change.affine.shift
             if not forward:
                 mark_rescaled(change.value, scale, shift)
-            elif (np.abs(scale) > 1e-30).all():
+            elif (np.abs(scale) > 1e-30).all():  # Its inverse fits float32.
                 mark_rescaled(change.value, 1 / scale, -shift / scale)
             else:
                 mark_replaced(change.value)
-    takers = {c.node.op_type for c in changes if isinstance(c, Layer | Gain | Step)}
+    takers = {c.node.op_type for c in changes if isinstance(c, FoldedLayer | SampleNorm | Scaler)}
     names = " and ".join(sorted(takers)).replace("BatchNormalization", "norm")
     note = (
         f"into the {names} {'after' if forward else 'before'} it" if takers else "it has no effect"
     )
     for change in changes:
         if isinstance(change, Remove):
-            state.notes[change.step.node] = note
-            (supersede if change.input_changes else alias)(change.step.y, change.step.x)
+            state.notes[change.scaler.node] = note
+            (supersede if change.input_changes else alias)(change.scaler.y, change.scaler.x)

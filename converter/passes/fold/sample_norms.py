@@ -1,4 +1,4 @@
-"""Layer, instance and group norms. They stay, but their gamma and beta absorb what follows."""
+"""FoldedLayer, instance and group norms. They stay, but their gamma and beta absorb what follows."""
 
 from dataclasses import dataclass, replace
 
@@ -10,23 +10,23 @@ from normfold.runtime.graph.edits import set_inputs
 from normfold.runtime.graph.ops import SAMPLE_NORMS
 from normfold.runtime.graph.values import add_constant, constant, label, operand
 
-GAINS = SAMPLE_NORMS - {"RMSNormalization"}  # Which has no beta.
+GAMMA_BETA_NORMS = SAMPLE_NORMS - {"RMSNormalization"}  # That one has no beta.
 
 
 @dataclass(frozen=True)
-class Gain:
+class SampleNorm:
     node: ir.Node
     gamma: Reals
     beta: Reals
     dtype: ir.DataType
 
-    def followed_by(self, after: Affine) -> "Gain":
+    def followed_by(self, after: Affine) -> "SampleNorm":
         """γ′ = s γ,  β′ = s β + t"""
-        last = self.node.op_type == "LayerNormalization"
-        scale, shift = after.along(after.rank - 1 if last else 1, len(self.gamma))
-        gain = replace(self, gamma=scale * self.gamma, beta=scale * self.beta + shift)
-        require_fit(self.dtype, gain.gamma, gain.beta)
-        return gain
+        axis = -1 if self.node.op_type == "LayerNormalization" else 1
+        scale, shift = after.along(axis, len(self.gamma))
+        norm = replace(self, gamma=scale * self.gamma, beta=scale * self.beta + shift)
+        require_fit(self.dtype, norm.gamma, norm.beta)
+        return norm
 
     def write(self) -> None:
         node = self.node
@@ -36,10 +36,10 @@ class Gain:
         set_inputs(node, [node.inputs[0], gamma, beta])
 
 
-def read_gain(node: ir.Node) -> Gain:
+def read_sample_norm(node: ir.Node) -> SampleNorm:
     gamma, given = constant(node.inputs[1]), operand(node, 2)
     beta = np.zeros_like(gamma, float) if given is None else constant(given)
     if gamma is None or beta is None or gamma.ndim != 1 or beta.shape != gamma.shape:
         raise Refusal(f"the {node.op_type} has no constant gamma and beta for each channel")
     dtype = ir.DataType.from_numpy(gamma.dtype)
-    return Gain(node, gamma.astype(np.float64), beta.astype(np.float64), dtype)
+    return SampleNorm(node, gamma.astype(np.float64), beta.astype(np.float64), dtype)
