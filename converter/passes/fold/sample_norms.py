@@ -1,4 +1,4 @@
-"""FoldedLayer, instance and group norms. They stay, but their gamma and beta absorb what follows."""
+"""Layer, instance and group norms. They stay, but their gamma and beta absorb what follows."""
 
 from dataclasses import dataclass, replace
 

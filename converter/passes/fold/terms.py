@@ -12,7 +12,7 @@ from normfold.runtime.graph.values import op
 from normfold.runtime.graph.windows import read_window
 
 _DEEPEST, _SUM_DEPTH, _LAYER_DEPTH = 32, 4, 8
-"""The bound on recursion, which keeps merging linear in time, and what a sum or layer uses of it."""
+"""A bound on recursion that keeps merging linear, and how much of it a sum or a layer uses."""
 
 
 @dataclass(frozen=True)

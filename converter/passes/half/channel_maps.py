@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on
+from normfold.converter.passes.half.channel_axis import WHOLE, ChannelAxis, channels_on
 from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import ops
@@ -17,7 +17,7 @@ from normfold.runtime.graph.channels import (
     part_ranges,
     sliced_axes,
 )
-from normfold.runtime.graph.values import constant, extent, ints, is_constant, rank
+from normfold.runtime.graph.values import constant, extent, ints, is_constant, maker, op, rank
 
 BOUNDED = ("Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Softsign", "Erf", "Sin", "Cos")
 """Ops whose results lie between -1 and 1."""
@@ -27,7 +27,7 @@ PRODUCTS = ("Mul", "Div", "MatMul")
 
 
 @dataclass(frozen=True)
-class Link:
+class ChannelMap:
     """Channel `sources[i]` of an input becomes channel `targets[i]` of an output.
 
     Where they are not `paired`, any of the one may end up in any of the other.
@@ -55,7 +55,7 @@ _EVERY_OPERAND = ("Add", "Sub", "Sum", "Mean", "Max", "Min", "Where", "Clip", "P
 _SCALAR_OPERANDS = ("Clip", "Pad")
 
 
-def carried_slots(node: ir.Node) -> list[int]:
+def scaled_slots(node: ir.Node) -> list[int]:
     """The operands, constants included, that must all bear a factor for the result to bear it."""
     floats = [slot for slot, value in enumerate(node.inputs) if is_float(value)]
     computed = [slot for slot in floats if not is_constant(node.inputs[slot])]
@@ -64,9 +64,7 @@ def carried_slots(node: ir.Node) -> list[int]:
     if node.op_type in PRODUCTS:
         if len(computed) < 2 or node.inputs[0] is node.inputs[1]:
             return []
-        assert node.inputs[0] is not None
-        gate = node.inputs[0].producer()
-        return [int(node.op_type != "Div" and gate is not None and gate.op_type in BOUNDED)]
+        return [1] if node.op_type != "Div" and op(maker(node.inputs[0])) in BOUNDED else [0]
     if node.op_type in _EVERY_OPERAND:
         return [] if node.op_type in _SCALAR_OPERANDS and computed != [0] else floats
     if node.attributes.get_float("extrapolation_value", 0.0):
@@ -78,16 +76,16 @@ def needs_one_factor(node: ir.Node) -> bool:
     """Whether the op holds a constant that cannot be scaled channel by channel."""
     if node.op_type not in (*_SCALAR_OPERANDS, "Concat"):
         return False
-    arrays = (constant(node.inputs[slot]) for slot in carried_slots(node))
+    arrays = (constant(node.inputs[slot]) for slot in scaled_slots(node))
     return any(a is not None and (np.isfinite(a) & (a != 0)).any() for a in arrays)
 
 
-def trace_passage(
-    node: ir.Node, known: Mapping[ir.Value, Channels]
-) -> tuple[dict[ir.Value, Channels], list[Link]]:
-    """The channels of a node's outputs, and its links; both empty if no factor passes it."""
-    carried = ((slot, node.inputs[slot]) for slot in carried_slots(node))
-    operands = {slot: x for slot, x in carried if x is not None and x in known}
+def map_channels(
+    node: ir.Node, known: Mapping[ir.Value, ChannelAxis]
+) -> tuple[dict[ir.Value, ChannelAxis], list[ChannelMap]]:
+    """The channels of a node's outputs, and its channel maps; both empty if no factor passes it."""
+    scaled = ((slot, node.inputs[slot]) for slot in scaled_slots(node))
+    operands = {slot: x for slot, x in scaled if x is not None and x in known}
     if not operands:
         return {}, []
     if node.op_type == "Concat" and (joined := _concat(node, operands, known)):
@@ -96,20 +94,21 @@ def trace_passage(
     if node.op_type in _REARRANGING and (followed := _follow(node, x := operands[0], known[x])):
         outputs = list(zip(results, followed, strict=False))
         return {z: channels_on(axis, origins.size) for z, (axis, origins) in outputs}, [
-            Link(0, x, z, origins, np.arange(origins.size), True) for z, (_, origins) in outputs
+            ChannelMap(0, x, z, origins, np.arange(origins.size), True)
+            for z, (_, origins) in outputs
         ]
     if node.op_type in _REARRANGING or node.op_type in ("MatMul", "Concat"):
         found = WHOLE
     else:
         found = max((known[x] for x in node.inputs if x and x in known), key=lambda each: each.size)
     return dict.fromkeys(results, found), [
-        Link(slot, x, z, np.arange(known[x].size), np.arange(found.size), known[x] == found)
+        ChannelMap(slot, x, z, np.arange(known[x].size), np.arange(found.size), known[x] == found)
         for slot, x in operands.items()
         for z in results
     ]
 
 
-def _follow(node: ir.Node, x: ir.Value, channels: Channels) -> list[tuple[int, Array]] | None:
+def _follow(node: ir.Node, x: ir.Value, channels: ChannelAxis) -> list[tuple[int, Array]] | None:
     """For each output, its axis of channels and the channel of x that each of those comes from."""
     (axis, size), y = channels, node.outputs[0]
     if channels == WHOLE:
@@ -132,15 +131,15 @@ def _follow(node: ir.Node, x: ir.Value, channels: Channels) -> list[tuple[int, A
 
 
 def _concat(
-    node: ir.Node, operands: Mapping[int, ir.Value], known: Mapping[ir.Value, Channels]
-) -> tuple[dict[ir.Value, Channels], list[Link]] | None:
+    node: ir.Node, operands: Mapping[int, ir.Value], known: Mapping[ir.Value, ChannelAxis]
+) -> tuple[dict[ir.Value, ChannelAxis], list[ChannelMap]] | None:
     y = node.outputs[0]
     given = node.attributes.get_int("axis", 0)
     axes = next(filter(None, (from_end([given], rank(v)) for v in (y, *operands.values()))), None)
     if axes is None:
         return None
     axis, widest = axes[0], max((known[x] for x in operands.values()), key=lambda each: each.size)
-    if widest not in (WHOLE, Channels(axis, widest.size)):  # Joined along another axis.
+    if widest not in (WHOLE, ChannelAxis(axis, widest.size)):  # Joined along another axis.
         spans = dict.fromkeys(operands, np.arange(widest.size))
         found = widest
     else:
@@ -154,8 +153,8 @@ def _concat(
             return None
         spans = {slot: np.array(parts[slot]) for slot in operands}
         found = channels_on(axis, parts[-1].stop)
+    paired = {k: known[x] == channels_on(found.axis, spans[k].size) for k, x in operands.items()}
     return {y: found}, [
-        Link(slot, x, y, np.arange(known[x].size), spans[slot], paired)
+        ChannelMap(slot, x, y, np.arange(known[x].size), spans[slot], paired[slot])
         for slot, x in operands.items()
-        for paired in [known[x] == channels_on(found.axis, spans[slot].size)]
     ]

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import WHOLE, Channels, channels_on, usual_channels
+from normfold.converter.passes.half.channel_axis import (
+    WHOLE,
+    ChannelAxis,
+    channels_on,
+    usual_channels,
+)
 from normfold.converter.passes.half.constants import replace_constant, set_input
 from normfold.converter.passes.half.norms import respell_norm
 from normfold.converter.passes.half.operands import is_float
@@ -17,7 +22,7 @@ from normfold.runtime.graph.values import constant, op, operand, rank
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedOp:
     """`weights` is indexed by group, output channel, input channel and place in the kernel.
 
     The source's channels are the layer's only if `aligned`; otherwise they share one factor.
@@ -27,7 +32,7 @@ class Layer:
     slot: int
     source: ir.Value
     aligned: bool
-    gives: Channels
+    gives: ChannelAxis
     weights: Array
     linear: Linear | None = None
     """None for a norm, a Mul or a Div, which have one weight for each channel."""
@@ -86,7 +91,7 @@ def absorb_gemm_factors(graph: ir.Graph) -> None:
                 del node.attributes[name]
 
 
-def as_layer(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+def read_weighted_op(node: ir.Node, known: Mapping[ir.Value, ChannelAxis]) -> WeightedOp | None:
     if op(node) in ("Mul", "Div"):
         return _product(node, known)
     if op(node) == "BatchNormalization":
@@ -101,7 +106,7 @@ def as_layer(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
     aligned = known[linear.x] == taken and not linear.quantised
     weights = _grouped(linear, linear.weights().astype(np.float32, copy=False))
     gives = channels_on(linear.out_axis, linear.outputs)
-    return Layer(node, linear.slot, linear.x, aligned, gives, weights, linear)
+    return WeightedOp(node, linear.slot, linear.x, aligned, gives, weights, linear)
 
 
 def _grouped(linear: Linear, weights: Array) -> Array:
@@ -109,7 +114,7 @@ def _grouped(linear: Linear, weights: Array) -> Array:
     return linear.grouped(weights.reshape(*weights.shape[:2], -1))
 
 
-def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+def _product(node: ir.Node, known: Mapping[ir.Value, ChannelAxis]) -> WeightedOp | None:
     slot = int(node.op_type == "Mul" and node.inputs[0] not in known)
     x, factors = node.inputs[slot], constant(node.inputs[1 - slot])
     if x is None or x not in known or factors is None or not factors.size:
@@ -118,20 +123,20 @@ def _product(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
     with np.errstate(divide="ignore"):
         factors = factors if node.op_type == "Mul" else 1 / factors.astype(np.float64)
     weights = gives.largest(factors).reshape(-1, 1, 1, 1)
-    return Layer(node, slot, x, gives == known[x], gives, weights)
+    return WeightedOp(node, slot, x, gives == known[x], gives, weights)
 
 
-def _norm(node: ir.Node, known: Mapping[ir.Value, Channels]) -> Layer | None:
+def _norm(node: ir.Node, known: Mapping[ir.Value, ChannelAxis]) -> WeightedOp | None:
     x, norm = node.inputs[0], read_norm(node)
     if x is None or x not in known or norm is None or not (gain := norm.scale).size:
         return None
     if (dimensions := rank(x)) is None and known[x].size != gain.size:
         return None
     gives = channels_on(known[x].axis if dimensions is None else 1 - dimensions, gain.size)
-    return Layer(node, 0, x, gives == known[x], gives, gain.reshape(-1, 1, 1, 1))
+    return WeightedOp(node, 0, x, gives == known[x], gives, gain.reshape(-1, 1, 1, 1))
 
 
-def rescale_layer(layer: Layer, taken: Array, given: Array) -> None:
+def rescale_layer(layer: WeightedOp, taken: Array, given: Array) -> None:
     """Make a layer take channels scaled by 2^taken, and give channels scaled by 2^given."""
     node, linear = layer.node, layer.linear
     if node.op_type == "BatchNormalization":

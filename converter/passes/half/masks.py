@@ -15,7 +15,7 @@ from normfold.runtime.graph.values import constant, label
 MASK = 1e4
 """As good as infinity beside scores up to `_LARGEST_SCORE`, and several can still be added up."""
 
-_LARGEST_SCORE = 1e3
+_LARGEST_SCORE = 1e3  # A tenth of the mask, so that a hidden score stays far below any other.
 _EXPONENTIALS = ("Softmax", "Sigmoid", "Exp")
 _KEEP_MASKS = {"Add", "Concat", "Trilu", "Where", *SELECTIONS}
 

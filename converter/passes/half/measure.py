@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channels import WHOLE, Channels
-from normfold.converter.passes.half.flow import Flow
+from normfold.converter.passes.half.channel_axis import WHOLE, ChannelAxis
+from normfold.converter.passes.half.channel_graph import ChannelGraph
 from normfold.runtime.base.types import Samples, Tensors
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.builder import Builder
@@ -17,20 +17,20 @@ from normfold.runtime.graph.walk import values_of
 from normfold.runtime.samples.batching import Plan, plan
 
 _PEAKS = "#peaks"
-_RUN_SIZE = 1 << 16
+_RUN_SIZE = 1 << 16  # Input numbers in a run: enough to hide the cost of a call, in little memory.
 
 
-class Meter:
+class PeakObserver:
     """Keeps the peaks of every tensor over the runs so far. Infinities and NaN are passed over.
 
     Each tensor is reduced inside the graph, so no more of them are held than in an ordinary run.
     """
 
-    def __init__(self, model: ir.Model, flow: Flow) -> None:
-        self._values = list(flow.channels)
-        self._ends = np.cumsum([channels.size for channels in flow.channels.values()])
+    def __init__(self, model: ir.Model, traced: ChannelGraph) -> None:
+        self._values = list(traced.channels)
+        self._ends = np.cumsum([channels.size for channels in traced.channels.values()])
         self._peaks = np.zeros(self._ends[-1])
-        self._run = exact_runner(_with_peaks_output(model, flow))
+        self._run = exact_runner(_with_peaks_output(model, traced))
 
     def run(self, feeds: Tensors) -> None:
         seen = self._run(as_single(feeds))[_PEAKS]
@@ -54,12 +54,12 @@ def as_single(feeds: Tensors) -> Tensors:
     }
 
 
-def _with_peaks_output(model: ir.Model, flow: Flow) -> ir.Model:
+def _with_peaks_output(model: ir.Model, traced: ChannelGraph) -> ir.Model:
     """A copy whose only output is the peaks of all tensors, end to end."""
     copy = model.clone()
     values = {value.name: value for value in values_of(copy.graph)}
     build = Builder(copy.graph, _PEAKS)
-    peaks = [_peaks(build, values[x.name], channels) for x, channels in flow.channels.items()]
+    peaks = [_peaks(build, values[x.name], channels) for x, channels in traced.channels.items()]
     result = build.op("Concat", *peaks, name=_PEAKS, axis=0)
     result.type = ir.TensorType(ir.DataType.FLOAT)
     copy.graph.outputs.clear()
@@ -67,7 +67,7 @@ def _with_peaks_output(model: ir.Model, flow: Flow) -> ir.Model:
     return copy
 
 
-def _peaks(build: Builder, value: ir.Value, channels: Channels) -> ir.Value:
+def _peaks(build: Builder, value: ir.Value, channels: ChannelAxis) -> ir.Value:
     sizes = build.op("Abs", value)
     if channels != WHOLE and (after := range(channels.axis + 1, 0)):
         sizes = build.op("ReduceMax", sizes, after, keepdims=0)

@@ -9,16 +9,16 @@ import onnx_ir as ir
 from normfold.converter.parity.metric import FLOAT16_TOLERANCE
 from normfold.converter.passes.half.bounds import fit_constants
 from normfold.converter.passes.half.casts import cast_to_half, drop_float_casts
-from normfold.converter.passes.half.estimate import Statistics
+from normfold.converter.passes.half.channel_graph import ChannelGraph, trace
+from normfold.converter.passes.half.estimate import NormMoments
 from normfold.converter.passes.half.fallback import (
     Faults,
-    blur_faults,
-    blurred,
+    cancellation_faults,
+    cancelling_tensors,
     logarithm_faults,
     range_faults,
     subgraph_faults,
 )
-from normfold.converter.passes.half.flow import Flow, trace
 from normfold.converter.passes.half.layers import absorb_gemm_factors
 from normfold.converter.passes.half.masks import soften_masks
 from normfold.converter.passes.half.measure import sample_runs
@@ -33,11 +33,11 @@ from normfold.converter.passes.half.operands import (
     why_not_half,
 )
 from normfold.converter.passes.half.ranges import estimated_peaks, measured_peaks
-from normfold.converter.passes.half.regions import plan_regions
 from normfold.converter.passes.half.report import HalfReport, Repair
 from normfold.converter.passes.half.rescale import rescale
+from normfold.converter.passes.half.rescale_plan import plan_rescalings
 from normfold.converter.passes.half.rounding import find_sensitive
-from normfold.converter.passes.half.sensitivity import find_needs
+from normfold.converter.passes.half.sensitivity import find_reference_sizes
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Runner, Samples
 from normfold.runtime.engines.ort import exact_runner
@@ -63,7 +63,7 @@ def _as_onnx(model: ir.Model) -> Runner:
 def narrow(
     model: ir.Model,
     samples: Samples | None,
-    statistics: Statistics,
+    statistics: NormMoments,
     as_saved: Emulate | None = None,
 ) -> HalfReport:
     """Make a folded model compute in float16. Its inputs and outputs keep their types.
@@ -90,57 +90,59 @@ def narrow(
     wide = _with_inner_nodes(faults) - exact
     report.float32_ops = [label(n) for n in graph.all_nodes() if n in wide and touches_floats(n)]
     report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
-    report.repairs += _finish(model, wide | exact, interface)
+    report.repairs += _fit_and_cast(model, wide | exact, interface)
     return report
 
 
 def _repair_ranges(
     model: ir.Model,
     samples: Samples | None,
-    statistics: Statistics,
+    statistics: NormMoments,
     untouchable: Collection[ir.Node],
     report: HalfReport,
 ) -> Faults:
     """Bring what can be into float16's range, and return the nodes that are left outside it."""
     graph = model.graph
-    flow = trace(graph, untouchable)
+    traced = trace(graph, untouchable)
     if samples is None:
-        peaks, report.warnings = estimated_peaks(model, flow, statistics)
+        peaks, report.warnings = estimated_peaks(model, traced, statistics)
     else:
-        peaks = measured_peaks(model, flow, samples)
+        peaks = measured_peaks(model, traced, samples)
     if masks := soften_masks(graph, peaks):
         report.repairs += masks
-        flow = _trace_again(flow, untouchable, peaks)
-    touchy = blurred(flow, peaks, statistics)
-    faults = blur_faults(flow, touchy) | subgraph_faults(graph, statistics)
+        traced = _trace_again(traced, untouchable, peaks)
+    cancelling = cancelling_tensors(traced, peaks, statistics)
+    faults = cancellation_faults(traced, cancelling) | subgraph_faults(graph, statistics)
 
-    needs = find_needs(flow, peaks)
-    if regions := plan_regions(flow, peaks, needs):
-        report.repairs += rescale(flow, regions, peaks)
+    references = find_reference_sizes(traced, peaks)
+    if rescalings := plan_rescalings(traced, peaks, references):
+        report.repairs += rescale(traced, rescalings, peaks)
     for node in graph.all_nodes():
         if node not in faults and node not in untouchable and (fault := norm_fault(node)):
             respell_norm(node)
             detail = f"{fault}: rewrote the norm with statistics that float16 holds"
             report.repairs.append(Repair(label(node), "norm", detail, "none"))
-    if regions:
-        flow = _trace_again(flow, untouchable, peaks)
-        needs = find_needs(flow, peaks)
+    if rescalings:
+        traced = _trace_again(traced, untouchable, peaks)
+        references = find_reference_sizes(traced, peaks)
     return (
-        range_faults(flow, peaks, needs)
+        range_faults(traced, peaks, references)
         | faults
-        | blur_faults(flow, touchy)
-        | logarithm_faults(flow)
+        | cancellation_faults(traced, cancelling)
+        | logarithm_faults(traced)
     )
 
 
-def _trace_again(stale: Flow, untouchable: Collection[ir.Node], peaks: Peaks) -> Flow:
+def _trace_again(
+    stale: ChannelGraph, untouchable: Collection[ir.Node], peaks: Peaks
+) -> ChannelGraph:
     """A new node can change which axis counts as the channels of the tensors after it."""
-    flow = trace(stale.graph, untouchable)
-    for value, channels in flow.channels.items():
+    traced = trace(stale.graph, untouchable)
+    for value, channels in traced.channels.items():
         moved = stale.channels.get(value, channels) != channels
         if value in peaks and (moved or peaks[value].size != channels.size):
             peaks[value] = np.full(channels.size, peaks[value].max())
-    return flow
+    return traced
 
 
 def _mend_rounding(
@@ -169,7 +171,7 @@ def _mend_rounding(
     def build(emulate: Emulate, kept: Collection[ir.Node]) -> Runner:
         trial, chosen = model.clone(), _with_inner_nodes([*wide, *kept])
         pairs = zip(graph.all_nodes(), trial.graph.all_nodes(), strict=True)
-        _finish(trial, {copy for node, copy in pairs if node in chosen}, {})
+        _fit_and_cast(trial, {copy for node, copy in pairs if node in chosen}, {})
         return emulate(trial)
 
     nodes = [
@@ -193,7 +195,7 @@ def _with_inner_nodes(nodes: Collection[ir.Node]) -> set[ir.Node]:
     return {*nodes, *(inner for node in nodes for inner in inner_nodes(node))}
 
 
-def _finish(
+def _fit_and_cast(
     model: ir.Model, wide: Collection[ir.Node], interface: Mapping[str | None, ir.DataType]
 ) -> list[Repair]:
     nodes = [node for node in model.graph.all_nodes() if node not in wide]

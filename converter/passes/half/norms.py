@@ -14,6 +14,7 @@ from normfold.runtime.graph.norms import read_norm
 
 # The error that rounding the statistics may cause, on average and in the worst channel.
 _TYPICAL_ERROR, _WORST_ERROR = 2.0**-10, 2.0**-7
+# Variances with room to spare in float16: 16 times the new epsilon, and a quarter of the maximum.
 _LOWEST_VARIANCE, _HIGHEST_VARIANCE = 2.0**-10, 2.0**14
 
 

@@ -33,14 +33,14 @@ def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
 def half_inputs(node: ir.Node) -> list[int]:
     """The slots of the inputs that are float16 when the node is."""
     exact = _EXACT_OPERANDS.get(node.op_type, ())
-    return [slot for slot in _allowed(node, "inputs") if slot not in exact]
+    return [slot for slot in _half_slots(node, "inputs") if slot not in exact]
 
 
 def half_outputs(node: ir.Node) -> list[int]:
-    return _allowed(node, "outputs")
+    return _half_slots(node, "outputs")
 
 
-def _allowed(node: ir.Node, side: str) -> list[int]:
+def _half_slots(node: ir.Node, side: str) -> list[int]:
     allows = _allows_half(node.op_type, node.domain, node.version or OPSET, side)
     return [
         slot

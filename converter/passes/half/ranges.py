@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.estimate import Statistics, estimate, implied_scales
-from normfold.converter.passes.half.flow import Flow
-from normfold.converter.passes.half.measure import Meter, sample_runs
+from normfold.converter.passes.half.channel_graph import ChannelGraph
+from normfold.converter.passes.half.estimate import NormMoments, estimate, implied_scales
+from normfold.converter.passes.half.measure import PeakObserver, sample_runs
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Samples, Tensors
 from normfold.runtime.graph.float16 import Peaks
@@ -17,27 +17,29 @@ from normfold.runtime.samples.generated import generate
 _SIMILAR, _COMPATIBLE = 8.0, 1024.0
 
 
-def measured_peaks(model: ir.Model, flow: Flow, samples: Samples) -> Peaks:
-    if not flow.channels:
+def measured_peaks(model: ir.Model, traced: ChannelGraph, samples: Samples) -> Peaks:
+    if not traced.channels:
         return {}
-    meter = Meter(model, flow)
+    observer = PeakObserver(model, traced)
     for batch in sample_runs(model, samples):
-        meter.run(batch.feeds)
-    return meter.peaks()
+        observer.run(batch.feeds)
+    return observer.peaks()
 
 
-def estimated_peaks(model: ir.Model, flow: Flow, statistics: Statistics) -> tuple[Peaks, list[str]]:
+def estimated_peaks(
+    model: ir.Model, traced: ChannelGraph, statistics: NormMoments
+) -> tuple[Peaks, list[str]]:
     """The norms know the real data, so they come first. Noise fills in what is far from a norm.
 
     Also returns warnings of what only samples could settle.
     """
     scales = {
         value: scale
-        for value, scale in implied_scales(flow, statistics).items()
+        for value, scale in implied_scales(traced, statistics).items()
         if not 1 / _SIMILAR < scale < _SIMILAR
     }
-    found = estimate(flow, statistics, scales)
-    if len(found.peaks) == len(flow.channels) and not found.doubtful and not scales:
+    found = estimate(traced, statistics, scales)
+    if len(found.peaks) == len(traced.channels) and not found.doubtful and not scales:
         return found.peaks, []
     remote = {value: s for value, s in scales.items() if not 1 / _COMPATIBLE < s < _COMPATIBLE}
     trials = [scales] if scales else []
@@ -45,14 +47,14 @@ def estimated_peaks(model: ir.Model, flow: Flow, statistics: Statistics) -> tupl
         trials.append({})
     peaks = found.peaks | {
         value: np.maximum(peak, found.peaks.get(value, 0))
-        for value, peak in _probe(model, flow, trials).items()
+        for value, peak in _probe(model, traced, trials).items()
     }
     warnings = [
         f"The first norm implies that input '{value.name}' is of size {scale:.0e}, so generated "
         "inputs say little about float16; give real samples with --inputs."
         for value, scale in remote.items()
     ]
-    if unknown := len(flow.channels) - len(peaks):
+    if unknown := len(traced.channels) - len(peaks):
         warnings.append(
             f"The model does not run on generated inputs, so {unknown} tensors may be too large or "
             "too small for float16; give real samples with --inputs."
@@ -60,17 +62,17 @@ def estimated_peaks(model: ir.Model, flow: Flow, statistics: Statistics) -> tupl
     return peaks, warnings
 
 
-def _probe(model: ir.Model, flow: Flow, trials: list[dict[ir.Value, float]]) -> Peaks:
+def _probe(model: ir.Model, traced: ChannelGraph, trials: list[dict[ir.Value, float]]) -> Peaks:
     """Peaks on generated inputs, scaled as each trial says; none if the model runs on none."""
     try:
-        meter = Meter(model, flow)
+        observer = PeakObserver(model, traced)
     except NormfoldError:
         return {}
 
     def run(feeds: Tensors) -> Tensors:
         for scales in trials:
             scaled = {str(x.name): feeds[str(x.name)] * scale for x, scale in scales.items()}
-            meter.run({**feeds, **scaled})
+            observer.run({**feeds, **scaled})
         return {}
 
-    return meter.peaks() if generate(input_specs(model), run, batch=1) else {}
+    return observer.peaks() if generate(input_specs(model), run, batch=1) else {}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channel_maps import carried_slots
+from normfold.converter.passes.half.channel_graph import ChannelGraph
+from normfold.converter.passes.half.channel_maps import scaled_slots
 from normfold.converter.passes.half.constants import replace_constant
-from normfold.converter.passes.half.flow import Flow
 from normfold.converter.passes.half.layers import rescale_layer
-from normfold.converter.passes.half.regions import Region
 from normfold.converter.passes.half.report import Repair
+from normfold.converter.passes.half.rescale_plan import Rescaling
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.builder import builder_after
@@ -20,50 +20,50 @@ from normfold.runtime.graph.ops import SAMPLE_NORMS
 from normfold.runtime.graph.values import constant, label
 
 
-def rescale(flow: Flow, regions: list[Region], peaks: Peaks) -> list[Repair]:
-    """Apply the regions and bring `peaks` up to date. The flow is stale afterwards."""
-    powers = {value: own for region in regions for value, own in region.powers.items()}
+def rescale(traced: ChannelGraph, rescalings: list[Rescaling], peaks: Peaks) -> list[Repair]:
+    """Apply the rescalings and bring `peaks` up to date. `traced` is stale afterwards."""
+    powers = {value: own for rescaling in rescalings for value, own in rescaling.powers.items()}
 
     def power_of(value: ir.Value) -> Array:
-        return powers.get(value, np.zeros(flow.channels[value].size, np.int32))
+        return powers.get(value, np.zeros(traced.channels[value].size, np.int32))
 
-    repairs = [_describe(flow, region) for region in regions]
-    for layer in flow.layers.values():
+    repairs = [_describe(traced, rescaling) for rescaling in rescalings]
+    for layer in traced.layers.values():
         if layer.source in powers or layer.target in powers:
             rescale_layer(layer, power_of(layer.source), power_of(layer.target))
-    for node in flow.graph:
-        if node in flow.links and (y := node.outputs[0]) in powers:
-            for slot in carried_slots(node):
+    for node in traced.graph:
+        if node in traced.maps and (y := node.outputs[0]) in powers:
+            for slot in scaled_slots(node):
                 if (array := constant(node.inputs[slot])) is not None and array.any():
                     with np.errstate(over="ignore"):  # A bound of 3e38 means "none".
-                        scaled = np.ldexp(array, flow.channels[y].spread(powers[y]))
+                        scaled = np.ldexp(array, traced.channels[y].spread(powers[y]))
                     replace_constant(node, slot, scaled)
         elif (
             node.op_type in SAMPLE_NORMS
-            and (node, 0) in flow.tolerant
+            and (node, 0) in traced.tolerant
             and (x := node.inputs[0]) in powers
         ):
             epsilon = read_epsilon(node) * 4.0 ** int(powers[x][0])
             node.attributes["epsilon"] = ir.AttrFloat32("epsilon", epsilon)
     for value, own in powers.items():
-        _rescale_tensor(flow, value, own, peaks)
+        _rescale_tensor(traced, value, own, peaks)
     return repairs
 
 
-def _rescale_tensor(flow: Flow, value: ir.Value, powers: Array, peaks: Peaks) -> None:
-    factor = np.ldexp(1.0, flow.channels[value].spread(powers))
-    strict = flow.strict_uses(value)
-    tolerant = [use for use in value.uses() if tuple(use) in flow.tolerant]
+def _rescale_tensor(traced: ChannelGraph, value: ir.Value, powers: Array, peaks: Peaks) -> None:
+    factor = np.ldexp(1.0, traced.channels[value].spread(powers))
+    strict = traced.strict_uses(value)
+    tolerant = [use for use in value.uses() if tuple(use) in traced.tolerant]
     plain = scaled = value
-    if not flow.can_make(value):
+    if not traced.can_make(value):
         scaled = _multiply(value, factor, tolerant, "scale")
-    elif flow.is_pinned(value):
+    elif traced.is_pinned(value):
         plain = _multiply(value, 1 / factor, strict, "unscale")
         plain.metadata_props.update(value.metadata_props)
         plain.doc_string = value.doc_string
-        for position, output in enumerate(flow.graph.outputs):
+        for position, output in enumerate(traced.graph.outputs):
             if output is value:
-                flow.graph.outputs[position] = plain
+                traced.graph.outputs[position] = plain
     lineage.mark_rescaled(scaled, factor)
     if plain is not scaled and plain.name == scaled.name:  # Folding had renamed it already.
         scaled.name = f"{scaled.name}.scaled"
@@ -86,19 +86,21 @@ def _multiply(
     return result
 
 
-def _describe(flow: Flow, region: Region) -> Repair:
-    first, count = next(iter(region.powers)), len(region.powers)
-    moved = np.concatenate(list(region.powers.values()))
+def _describe(traced: ChannelGraph, rescaling: Rescaling) -> Repair:
+    first, count = next(iter(rescaling.powers)), len(rescaling.powers)
+    moved = np.concatenate(list(rescaling.powers.values()))
     low, high = moved[moved != 0].min(), moved[moved != 0].max()
     factor = f"2^{low}" if low == high else f"2^{low} to 2^{high}"
-    where = "it" if count == 1 and first.name and first.name in region.cause else f"'{first.name}'"
+    where = (
+        "it" if count == 1 and first.name and first.name in rescaling.cause else f"'{first.name}'"
+    )
     where += f" and the {count - 1} tensors linked to it" if count > 2 else ""
     where += " and the next tensor" if count == 2 else ""
     by_channel = ", channel by channel" if np.ptp(moved) else ""
-    added = sum(flow.is_pinned(value) for value in region.powers)
+    added = sum(traced.is_pinned(value) for value in rescaling.powers)
     return Repair(
         label(first.producer() or first.consumers()[0]),
         "rescaled",
-        f"{region.cause}: scaled {where} by {factor}{by_channel}",
+        f"{rescaling.cause}: scaled {where} by {factor}{by_channel}",
         f"{added} more Mul" if added else "none",
     )

@@ -25,15 +25,14 @@ Build = Callable[[Collection[ir.Node]], Runner]
 # first leaves room for data that we have not seen; the last only just passes.
 _GOALS = ((FLOAT16_TOLERANCE / 2, 0.1), (FLOAT16_TOLERANCE * 0.9, 0.5))
 _FEW = 4  # So many ops are always worth keeping.
-_SPLITS = 32
+_SPLITS = 32  # Each costs two trials; this many single out three ops among a thousand.
 _PRUNED = 16  # Among more ops than this, one fewer is not worth a trial.
-_WORST_RUNS = 2
-_ATTEMPTS = 3
+_WORST_RUNS, _ATTEMPTS = 2, 3  # Every trial repeats these runs, so each attempt adds only a few.
 _RUINED = 1e3  # Stands for NaN and infinity, so that errors can still be added and sorted.
 
 
 @dataclass(frozen=True)
-class Search:
+class RoundingSearch:
     """The nodes to keep in float32, and the worst error on the samples without and with them."""
 
     nodes: list[ir.Node]
@@ -59,13 +58,13 @@ def find_sensitive(
     batches: Iterable[Batch],
     build: Build,
     quick: Build,
-) -> Search:
+) -> RoundingSearch:
     """`nodes` are those that would be float16, in order. `batches` is gone through repeatedly.
 
     `build` judges. `quick` may round a little differently, and only ranks the nodes.
     """
     before, worst = _worst_runs(reference, build(()), batches)
-    best, hard = Search([], before, before), worst
+    best, hard = RoundingSearch([], before, before), worst
     for _ in range(_ATTEMPTS):  # Mending the worst samples may leave others that are as bad.
         if best.after <= _GOALS[0][0]:
             break
@@ -74,7 +73,7 @@ def find_sensitive(
             break
         after, worst = _worst_runs(reference, build(kept), batches)
         if after < best.after:
-            best = Search(kept, before, after)
+            best = RoundingSearch(kept, before, after)
         if after <= goal:
             break
         hard = hard + worst
@@ -122,7 +121,7 @@ def _search(
         # Aim a little lower: the samples that we do not look at here must pass too.
         aim, budget = 0.9 * goal, max(_FEW, round(share * len(nodes)))
         if error(ranked[:budget]) <= aim:
-            kept = _fewest(ranked[:budget], error, aim)
+            kept = _fewest_nodes(ranked[:budget], error, aim)
             return [node for node in nodes if node in kept], goal
     return [], math.inf
 
@@ -143,7 +142,7 @@ def _rank(nodes: Sequence[ir.Node], error: Callable[[Iterable[ir.Node]], float])
     return [nodes[index] for stretch in stretches for index in stretch]
 
 
-def _fewest(
+def _fewest_nodes(
     ranked: list[ir.Node], error: Callable[[list[ir.Node]], float], aim: float
 ) -> list[ir.Node]:
     """The shortest start of the list that meets the aim, less any node that it can do without."""

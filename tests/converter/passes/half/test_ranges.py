@@ -8,8 +8,8 @@ from half_models import half_error, narrowed, noise, parse
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.fold.fold import fold
+from normfold.converter.passes.half.channel_graph import trace
 from normfold.converter.passes.half.estimate import estimate, norm_statistics
-from normfold.converter.passes.half.flow import trace
 from normfold.converter.passes.half.ranges import measured_peaks
 
 
@@ -49,13 +49,13 @@ def test_the_norms_of_a_trained_network_foretell_its_ranges_after_folding(fashio
     canonicalise(model)
     statistics = norm_statistics(model)
     fold(model)
-    flow = trace(model.graph)
+    traced = trace(model.graph)
     images = np.zeros((16, 1, 28, 28), np.float32)
     images[:, :, 4:24, 8:20] = np.random.default_rng(0).uniform(0.4, 0.9, (16, 1, 20, 12))
 
-    estimated = estimate(flow, statistics, {}).peaks
+    estimated = estimate(traced, statistics, {}).peaks
 
-    measured = measured_peaks(model, flow, {"image": images})
+    measured = measured_peaks(model, traced, {"image": images})
     assert len(estimated) > len(measured) * 0.8
     assert all(0.5 < peak.max() / measured[value].max() < 32 for value, peak in estimated.items())
 

@@ -17,11 +17,11 @@ from half_models import (
 )
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.passes.half.flow import trace
+from normfold.converter.passes.half.channel_graph import trace
 from normfold.converter.passes.half.ranges import measured_peaks
-from normfold.converter.passes.half.regions import plan_regions
 from normfold.converter.passes.half.rescale import rescale
-from normfold.converter.passes.half.sensitivity import find_needs
+from normfold.converter.passes.half.rescale_plan import plan_rescalings
+from normfold.converter.passes.half.sensitivity import find_reference_sizes
 from normfold.runtime.graph import lineage
 
 SHAPE = (4, WildNet.SIDE, WildNet.SIDE)
@@ -39,16 +39,16 @@ def test_every_rescaled_tensor_is_its_source_times_the_recorded_power_of_two(see
     source = WildNet(seed, pinned=True).model()
     model = ir.from_proto(source)
     canonicalise(model)
-    flow = trace(model.graph)
-    peaks = measured_peaks(model, flow, {"x": noise(4, *SHAPE)})
+    traced = trace(model.graph)
+    peaks = measured_peaks(model, traced, {"x": noise(4, *SHAPE)})
 
-    regions = plan_regions(flow, peaks, find_needs(flow, peaks))
-    rescale(flow, regions, peaks)
+    rescalings = plan_rescalings(traced, peaks, find_reference_sizes(traced, peaks))
+    rescale(traced, rescalings, peaks)
 
     lineage.record(model)
     links, feeds = lineage.recorded(model), {"x": noise(1, *SHAPE, seed=1)}
     before, after = all_tensors(source, feeds), all_tensors(ir.to_proto(model), feeds)
-    assert bool(links) == bool(regions) == (seed != 15)  # That one needs no rescaling.
+    assert bool(links) == bool(rescalings) == (seed != 15)  # That one needs no rescaling.
     for name, array in after.items():
         link = links.get(name, lineage.Lineage(name, np.ones(()), np.zeros(())))
         assert (np.frexp(link.scale)[0] == 0.5).all()

@@ -1,13 +1,13 @@
-"""How a factor on one channel would travel through a graph."""
+"""The channels of every tensor, and how a factor on one would pass through each node."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from normfold.converter.passes.half.channel_maps import Link, needs_one_factor, trace_passage
-from normfold.converter.passes.half.channels import WHOLE, Channels, usual_channels
-from normfold.converter.passes.half.layers import Layer, as_layer
+from normfold.converter.passes.half.channel_axis import WHOLE, ChannelAxis, usual_channels
+from normfold.converter.passes.half.channel_maps import ChannelMap, map_channels, needs_one_factor
+from normfold.converter.passes.half.layers import WeightedOp, read_weighted_op
 from normfold.converter.passes.half.operands import is_float
 from normfold.runtime.graph.ops import SAMPLE_NORMS, SIZE_READERS
 from normfold.runtime.graph.quantised import read_quantised
@@ -18,22 +18,23 @@ _INDIFFERENT = (*SAMPLE_NORMS, "ArgMax", "ArgMin", "LpNormalization", "Sign")
 
 
 @dataclass
-class Flow:
+class ChannelGraph:
     """The computed float tensors of a graph, and the nodes that can cope with a factor on them.
 
-    The tensors in `uniform` must bear the same factor on every channel.
+    The tensors in `uniform` must bear the same factor on every channel. `tolerant` holds the uses,
+    as node and slot, that absorb, pass on or ignore a factor.
     """
 
     graph: ir.Graph
-    channels: dict[ir.Value, Channels] = field(default_factory=dict)
-    layers: dict[ir.Node, Layer] = field(default_factory=dict)
-    links: dict[ir.Node, list[Link]] = field(default_factory=dict)
+    channels: dict[ir.Value, ChannelAxis] = field(default_factory=dict)
+    layers: dict[ir.Node, WeightedOp] = field(default_factory=dict)
+    maps: dict[ir.Node, list[ChannelMap]] = field(default_factory=dict)
     uniform: set[ir.Value] = field(default_factory=set)
     tolerant: set[tuple[ir.Node, int]] = field(default_factory=set)
 
     def can_make(self, value: ir.Value) -> bool:
         """Whether the tensor's producer can give it a factor."""
-        return value.producer() in self.layers or value.producer() in self.links
+        return value.producer() in self.layers or value.producer() in self.maps
 
     def strict_uses(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
         """The uses that need the tensor as it is."""
@@ -44,43 +45,43 @@ class Flow:
         return not self.can_make(value) or value.is_graph_output() or bool(self.strict_uses(value))
 
 
-def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> Flow:
-    flow = Flow(graph)
-    known = flow.channels
+def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> ChannelGraph:
+    traced = ChannelGraph(graph)
+    known = traced.channels
     known.update({value: usual_channels(value) for value in graph.inputs if is_float(value)})
     for node in graph:
         if node not in untouchable:
-            _trace_node(flow, node)
+            _trace_node(traced, node)
         for value in node.outputs:
             if is_float(value) and value.name and value not in known and not is_constant(value):
-                known[value] = _inherited(value, node, known)
-    sources = {layer.source for layer in flow.layers.values()}
+                known[value] = _inherited_channels(value, node, known)
+    sources = {layer.source for layer in traced.layers.values()}
     for value in known.keys() - sources:  # Quantised weights are judged with their layers.
-        if read_quantised(value) and all(user in flow.layers for user in value.consumers()):
+        if read_quantised(value) and all(user in traced.layers for user in value.consumers()):
             del known[value]
-    return flow
+    return traced
 
 
-def _trace_node(flow: Flow, node: ir.Node) -> None:
-    if (layer := as_layer(node, flow.channels)) is not None:
-        flow.layers[node] = layer
-        flow.channels[layer.target] = layer.gives
-        flow.tolerant.add((node, layer.slot))
+def _trace_node(traced: ChannelGraph, node: ir.Node) -> None:
+    if (layer := read_weighted_op(node, traced.channels)) is not None:
+        traced.layers[node] = layer
+        traced.channels[layer.target] = layer.gives
+        traced.tolerant.add((node, layer.slot))
         if not layer.aligned:
-            flow.uniform.add(layer.source)
+            traced.uniform.add(layer.source)
         return
-    outputs, links = trace_passage(node, flow.channels)
-    if links:
-        flow.links[node] = links
-        flow.channels.update(outputs)
-        flow.tolerant.update((node, link.slot) for link in links)
+    outputs, maps = map_channels(node, traced.channels)
+    if maps:
+        traced.maps[node] = maps
+        traced.channels.update(outputs)
+        traced.tolerant.update((node, mapping.slot) for mapping in maps)
         if needs_one_factor(node):
-            flow.uniform.add(node.outputs[0])
+            traced.uniform.add(node.outputs[0])
     elif node.op_type in SIZE_READERS:
-        flow.tolerant.add((node, 0))
-    elif _is_indifferent(node) and (x := node.inputs[0]) in flow.channels:
-        flow.tolerant.add((node, 0))
-        flow.uniform.add(x)
+        traced.tolerant.add((node, 0))
+    elif _is_indifferent(node) and (x := node.inputs[0]) in traced.channels:
+        traced.tolerant.add((node, 0))
+        traced.uniform.add(x)
 
 
 def _is_indifferent(node: ir.Node) -> bool:
@@ -88,7 +89,9 @@ def _is_indifferent(node: ir.Node) -> bool:
     return op(node) in _INDIFFERENT and not any(map(is_read, node.outputs[1:]))
 
 
-def _inherited(value: ir.Value, node: ir.Node, known: dict[ir.Value, Channels]) -> Channels:
+def _inherited_channels(
+    value: ir.Value, node: ir.Node, known: dict[ir.Value, ChannelAxis]
+) -> ChannelAxis:
     """Most ops leave the channels where they were."""
     for x in node.inputs:
         found = WHOLE if x is None else known.get(x, WHOLE)

@@ -9,7 +9,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import extent, rank
 
 
-class Channels(NamedTuple):
+class ChannelAxis(NamedTuple):
     """The axis counts from the end, as broadcasting does, so that the rank need not be known."""
 
     axis: int
@@ -29,15 +29,15 @@ class Channels(NamedTuple):
         return np.full(self.size, sizes.max(initial=0))
 
 
-WHOLE = Channels(-1, 1)
+WHOLE = ChannelAxis(-1, 1)
 """A tensor whose channels are not told apart."""
 
 
-def channels_on(axis: int, size: int | None) -> Channels:
-    return Channels(axis, size) if size is not None and size > 1 else WHOLE
+def channels_on(axis: int, size: int | None) -> ChannelAxis:
+    return ChannelAxis(axis, size) if size is not None and size > 1 else WHOLE
 
 
-def usual_channels(value: ir.Value) -> Channels:
+def usual_channels(value: ir.Value) -> ChannelAxis:
     """The second axis, for a tensor of which nothing else is known."""
     dimensions = rank(value) or 0
     return channels_on(1 - dimensions, extent(value, 1))
