@@ -1,30 +1,13 @@
 """Graph surgery that leaves no dead node or weight behind."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.lineage import takes_over
-from normfold.runtime.graph.values import is_read as is_read
-from normfold.runtime.graph.values import maker as maker
-from normfold.runtime.graph.values import op as op
-from normfold.runtime.graph.values import operand as operand
-from normfold.runtime.graph.values import unique_name
-from normfold.runtime.graph.walk import subgraphs as subgraphs
-
-
-def insert(
-    before: ir.Node,
-    op_type: str,
-    inputs: Sequence[ir.Value | None],
-    name: str,
-    attributes: Mapping[str, Any] | None = None,
-    like: ir.Value | None = None,
-) -> ir.Value:
-    """The output of a new node. Both are called `name`; `like` lends its type and shape."""
-    return builder_before(before).op(op_type, *inputs, name=name, like=like, **attributes or {})
+from normfold.runtime.graph.values import is_read, op, unique_name
+from normfold.runtime.graph.walk import subgraphs
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
@@ -90,7 +73,7 @@ def alias(old: ir.Value, same: ir.Value) -> None:
     elif same.producer() is not None and same.graph is old.graph and not same.is_graph_output():
         supersede(old, same)
     elif op(node) != "Identity" or node.inputs[0] is not same:
-        copy = insert(node, "Identity", [same], f"{old.name}.copy")
+        copy = builder_before(node).op("Identity", same, name=f"{old.name}.copy")
         copy.type = old.type
         supersede(old, copy)
 

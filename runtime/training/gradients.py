@@ -7,7 +7,7 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.ops import RESHAPES, SCATTERS
 from normfold.runtime.graph.values import label, op
-from normfold.runtime.graph.walk import backward_slice, reads
+from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.rules import (
     elementwise,
     layout,
@@ -63,9 +63,6 @@ GRADIENTS: dict[str, Rule] = {
     "Transpose": layout.transpose,
     "Where": elementwise.where,
 }
-
-
-needed = backward_slice
 
 
 def differentiate(

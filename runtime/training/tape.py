@@ -9,7 +9,6 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import Builder, Operand, Tensor
-from normfold.runtime.graph.values import attribute as attribute
 from normfold.runtime.graph.values import constant, label, operand
 from normfold.runtime.graph.values import operands as operands
 

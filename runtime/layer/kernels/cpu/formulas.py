@@ -18,7 +18,7 @@ machines, it fixes the order of every sum."""
 INT32 = ir.IntType(32)
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     bits: int
     mantissa: int
     bias: int
@@ -26,7 +26,7 @@ class Format(NamedTuple):
     log_terms: int
 
 
-_FORMATS = {"float": Format(32, 23, 127, 7, 5), "double": Format(64, 52, 1023, 13, 11)}
+_FORMATS = {"float": FloatFormat(32, 23, 127, 7, 5), "double": FloatFormat(64, 52, 1023, 13, 11)}
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # Whole multiples of the first are exact.
 
 
