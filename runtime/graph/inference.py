@@ -16,7 +16,7 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.ops import CONVOLUTIONS, POOLS, SIZED_BY_INPUT
-from normfold.runtime.graph.values import OPSET, constant, label, op, operand
+from normfold.runtime.graph.values import OPSET, constant, fixed_shape, label, op, operand
 from normfold.runtime.graph.walk import subgraphs
 
 Size = int | ir.SymbolicDim
@@ -63,7 +63,7 @@ def infer(node: ir.Node, opset: int = OPSET, sizes: KnownSizes | None = None) ->
             set_type(value, ir.serde.deserialize_type_proto_for_type(inferred), shape)
     if node.op_type == "Resize":
         _scale_sizes(node)
-    if (y := node.outputs[0]).shape is None or not y.shape.is_static():
+    if fixed_shape(node.outputs[0]) is None:
         _fill_in_shape(node, sizes or {})
 
 
@@ -72,9 +72,8 @@ def _infer_norm(node: ir.Node) -> None:
     assert x is not None
     channels = UNKNOWN if x.shape is None else x.shape[1] if len(x.shape) > 1 else 1
     for role, value in zip(("gamma", "beta", "mean", "variance"), parameters, strict=True):
-        if value is None or value.shape is None or not value.shape.is_static():
+        if (shape := fixed_shape(value)) is None:
             continue
-        shape = value.shape.numpy()
         channels = channels if isinstance(channels, int) else math.prod(shape)
         if shape != (channels,):
             raise NormfoldError(
@@ -245,12 +244,9 @@ def partly_known(value: ir.Value | None, sizes: KnownSizes) -> Array | None:
     """An integer scalar or vector as an array of `Size`, if at least its length is known."""
     if value is None or value in sizes:
         return None if value is None else sizes[value]
-    if value.dtype not in (ir.DataType.INT64, ir.DataType.INT32) or value.shape is None:
+    if value.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
         return None
-    if len(value.shape) > 1 or not value.shape.is_static():
-        return None
-    shape = value.shape.numpy()
-    if math.prod(shape) > 64:
+    if (shape := fixed_shape(value)) is None or len(shape) > 1 or math.prod(shape) > 64:
         return None
     known: Any = constant(value)
     return np.full(shape, UNKNOWN, object) if known is None else known.astype(object)

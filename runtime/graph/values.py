@@ -62,6 +62,12 @@ def sizes(value: ir.Value | None) -> tuple[int | None, ...] | None:
     return tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
 
 
+def fixed_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if every size is a number."""
+    shape = None if value is None else value.shape
+    return shape.numpy() if shape is not None and shape.is_static() else None
+
+
 def extent(value: ir.Value | None, axis: int) -> int | None:
     """The size of an axis, where it exists and is fixed."""
     shape = sizes(value) or ()

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from normfold.runtime.graph.channels import follow_axis
 from normfold.runtime.graph.ops import ELEMENTWISE, RESHAPES
-from normfold.runtime.graph.values import add_constant, attribute, operand, operands
+from normfold.runtime.graph.values import add_constant, attribute, fixed_shape, operand, operands
 from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.executor import MAX_WORKERS, cores
 from normfold.runtime.training.tape import shape
@@ -39,7 +39,7 @@ def _keeps_samples_apart(node: ir.Node) -> bool:
 
 def _stackable(node: ir.Node, varying: Collection[ir.Value]) -> bool:
     values = (*operands(node), *node.outputs)
-    if node.domain or any(v.shape is None or not v.shape.is_static() for v in values):
+    if node.domain or None in map(fixed_shape, values):
         return False
     if not (result := shape(node.outputs[0])):
         return False

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import Builder, Operand, Tensor
-from normfold.runtime.graph.values import constant, label, operand
+from normfold.runtime.graph.values import constant, fixed_shape, label, operand
 from normfold.runtime.graph.values import operands as operands
 
 Grads = tuple[ir.Value | None, ...]
@@ -82,12 +82,12 @@ class Tape(Builder):
 
 def shape(value: ir.Value | None) -> tuple[int, ...]:
     assert value is not None
-    if value.shape is None or not value.shape.is_static():
+    if (sizes := fixed_shape(value)) is None:
         raise NormfoldError(
             f"Cannot tune this model: '{value.name}' is not a tensor of a fixed size, "
             "even for samples of one size."
         )
-    return value.shape.numpy()
+    return sizes
 
 
 def setting(node: ir.Node, slot: int) -> list[Any] | None:

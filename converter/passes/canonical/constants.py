@@ -12,7 +12,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import open_session
 from normfold.runtime.graph.inference import KnownSizes, partly_known, quotient
 from normfold.runtime.graph.ops import RANDOM, RESHAPES, SIZE_READERS
-from normfold.runtime.graph.values import IR_VERSION, constant, op, operand, use_count
+from normfold.runtime.graph.values import IR_VERSION, constant, fixed_shape, op, operand, use_count
 from normfold.runtime.graph.walk import subgraphs
 
 NEVER = RANDOM | {"Dropout", "DequantizeLinear"}  # Quantised weights stay quantised.
@@ -92,8 +92,7 @@ def evaluate(node: ir.Node, opset: int, sizes: KnownSizes, growth: int) -> list[
         return None
     arrays = [constant(value) for value in node.inputs]
     dtypes = [v.dtype.numpy() for v in (*node.inputs, *node.outputs) if v and v.dtype is not None]
-    shape = node.outputs[0].shape
-    if node.op_type in IN_NUMPY and shape is not None and shape.is_static():
+    if node.op_type in IN_NUMPY and fixed_shape(node.outputs[0]) is not None:
         moves = node.op_type in MOVES or node.op_type == "Transpose"
         if all(_is_plain(dtype) or (moves and dtype.kind not in "OS") for dtype in dtypes):
             try:
@@ -114,8 +113,8 @@ def _added_bytes(node: ir.Node) -> float:
     """Each reader of a constant is credited with its share of it."""
     added = 0.0
     for value in node.outputs:
-        if value.shape is not None and value.shape.is_static() and value.dtype is not None:
-            added += math.prod(value.shape.numpy()) * value.dtype.numpy().itemsize
+        if (shape := fixed_shape(value)) is not None and value.dtype is not None:
+            added += math.prod(shape) * value.dtype.numpy().itemsize
     x = operand(node, 0)
     if node.op_type == "Cast" and x and x.dtype and x.dtype.is_floating_point():
         return 0  # Weights stored in a narrower type must still be there to fold into.
@@ -159,7 +158,7 @@ def _known_sizes(node: ir.Node, sizes: KnownSizes) -> Array | None:
         return None
     if node.op_type == "Cast":
         return sizes[x]
-    if node.op_type not in MOVES or y.shape is None or not y.shape.is_static():
+    if node.op_type not in MOVES or fixed_shape(y) is None:
         return None
     if node.op_type == "Concat":
         arguments = [partly_known(value, sizes) for value in node.inputs]

@@ -18,11 +18,13 @@ from normfold.runtime.graph.edits import set_inputs, supersede
 from normfold.runtime.graph.ops import REDUCTIONS
 from normfold.runtime.graph.values import (
     constant,
+    fixed_shape,
     is_read,
     label,
     op,
     operand,
     operands,
+    rank,
 )
 
 Upgrade = Callable[[ir.Node], None]
@@ -60,12 +62,11 @@ def _per_position_norm(node: ir.Node) -> None:
     """`spatial=0` is an ordinary norm of the flattened sample."""
     node.attributes.pop("spatial", None)
     x, *parameters = node.inputs
-    gamma = parameters[0]
-    if gamma is None or gamma.shape is None or len(gamma.shape) < 2:
+    if (rank(parameters[0]) or 0) < 2:
         return  # MXNet wrote spatial=0 on ordinary norms.
     b = builder_before(node)
     flat = [b.op("Flatten", x), *(b.op("Reshape", vector, [-1]) for vector in parameters)]
-    shape = [-1, *gamma.shape.numpy()] if gamma.shape.is_static() else b.op("Shape", x)
+    shape = [-1, *sample] if (sample := fixed_shape(parameters[0])) else b.op("Shape", x)
     _on_matrix(b, node, flat, shape)
 
 

@@ -164,11 +164,7 @@ class Decoder(Builder):
         if isinstance(shape, np.ndarray):
             shape = [int(size) for size in shape.ravel()]
         if isinstance(shape, ir.Value):
-            y = self.op("Reshape", x, self.cast(shape, np.int64))
-            if y.shape is None:
-                (count,) = fixed(sizes(shape))
-                y.shape = ir.Shape([None] * count)
-            return y
+            return self.op("Reshape", x, self.cast(shape, np.int64))
         if tuple(shape) == sizes(x):
             return x
         if isinstance(x, np.ndarray) and 0 not in shape:

@@ -8,11 +8,7 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.converter.targets.coreml.ops.windows import (
-    checked_window,
-    pad_arguments,
-    padded,
-)
+from normfold.converter.targets.coreml.ops.windows import checked_window, pad_arguments, padded
 from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, size, sliced
 from normfold.runtime.graph.windows import Pads, Window
 

@@ -6,14 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import (
-    Decoder,
-    choose,
-    dtype,
-    positive,
-    rank,
-    sizes,
-)
+from normfold.runtime.formats.coreml.builder import Decoder, choose, dtype, positive, rank, sizes
 from normfold.runtime.graph.builder import Tensor
 
 DTYPES = {

@@ -6,13 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import (
-    Decoder,
-    choose,
-    positive,
-    rank,
-    sizes,
-)
+from normfold.runtime.formats.coreml.builder import Decoder, choose, positive, rank, sizes
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
 from normfold.runtime.graph.builder import Tensor
 

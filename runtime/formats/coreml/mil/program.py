@@ -16,13 +16,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import MAX_NODES, check_limit
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import features
-from normfold.runtime.formats.coreml.builder import (
-    Decoder,
-    Unreadable,
-    dtype,
-    fixed,
-    sizes,
-)
+from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, dtype, fixed, sizes
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type

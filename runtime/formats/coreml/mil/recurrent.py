@@ -6,13 +6,7 @@ from typing import Any
 import numpy as np
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import (
-    Decoder,
-    Unreadable,
-    choose,
-    dtype,
-    sizes,
-)
+from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, choose, dtype, sizes
 from normfold.runtime.graph.builder import Tensor
 
 # The ops give no parameters for hard_sigmoid and scaled_tanh, so those are not read.

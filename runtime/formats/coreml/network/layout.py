@@ -8,13 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.formats.coreml.builder import (
-    Unreadable,
-    fixed,
-    positive,
-    rank,
-    sizes,
-)
+from normfold.runtime.formats.coreml.builder import Unreadable, fixed, positive, rank, sizes
 from normfold.runtime.formats.coreml.features import enum_name
 from normfold.runtime.formats.coreml.mil import indexing, layout, resizing
 from normfold.runtime.formats.coreml.mil.table import READINGS
