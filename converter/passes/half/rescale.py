@@ -91,9 +91,7 @@ def _describe(traced: ChannelGraph, rescaling: Rescaling) -> Repair:
     moved = np.concatenate(list(rescaling.powers.values()))
     low, high = moved[moved != 0].min(), moved[moved != 0].max()
     factor = f"2^{low}" if low == high else f"2^{low} to 2^{high}"
-    where = (
-        "it" if count == 1 and first.name and first.name in rescaling.cause else f"'{first.name}'"
-    )
+    where = "it" if count == 1 and first is rescaling.culprit else f"'{first.name}'"
     where += f" and the {count - 1} tensors linked to it" if count > 2 else ""
     where += " and the next tensor" if count == 2 else ""
     by_channel = ", channel by channel" if np.ptp(moved) else ""

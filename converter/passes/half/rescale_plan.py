@@ -43,6 +43,8 @@ class Rescaling:
 
     powers: dict[ir.Value, Array]
     cause: str
+    culprit: ir.Value | None
+    """The tensor that is out of range; None where the cause lies in weights."""
 
 
 def plan_rescalings(
@@ -53,7 +55,7 @@ def plan_rescalings(
         return []
     groups = _ChannelGroups(traced, peaks, references)
     troubled = np.zeros(groups.count, bool)
-    causes: dict[int, str] = {}
+    causes: dict[int, tuple[str, ir.Value | None]] = {}
     for value, ids in groups.of.items():
         if value not in peaks:
             continue
@@ -65,7 +67,7 @@ def plan_rescalings(
         if found.size:
             troubled[found] = True
             size = f"reaches {peak.max():.3g}" if high.any() else f"falls to {peak[low].max():.3g}"
-            causes.setdefault(groups.component[value], f"'{value.name}' {size}")
+            causes.setdefault(groups.component[value], (f"'{value.name}' {size}", value))
 
     powers = groups.choose(troubled)
     for _ in range(_ROUNDS):  # Rescaling can push the weights next to it out of range.
@@ -77,7 +79,7 @@ def plan_rescalings(
                 ids = ids[~before[ids] & (np.abs(groups.ideal[ids] - powers[ids]) > _ALIKE / 2)]
                 troubled[ids if groups.pinned[ids].all() else ids[~groups.pinned[ids]]] = True
                 for value in (layer.source, layer.target):
-                    causes.setdefault(groups.component[value], fault)
+                    causes.setdefault(groups.component[value], (fault, None))
         if (troubled == before).all():
             break
         powers = groups.choose(troubled)
@@ -86,7 +88,7 @@ def plan_rescalings(
     for number, values in groups.members.items():
         moved = {v: powers[groups.of[v]] for v in values if powers[groups.of[v]].any()}
         if moved and _saves_float32_ops(list(moved), traced, peaks, references):
-            rescalings.append(Rescaling(moved, causes[number]))
+            rescalings.append(Rescaling(moved, *causes[number]))
     return rescalings
 
 
