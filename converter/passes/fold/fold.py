@@ -26,6 +26,7 @@ from normfold.converter.passes.fold.state import FoldState, only_reader
 from normfold.runtime.graph.edits import make_names_unique, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.norms import norm_warnings, read_epsilon, stored_vectors
+from normfold.runtime.graph.source_names import remember_names, source_name
 from normfold.runtime.graph.values import label, op
 
 _MOST_ROUNDS = 8
@@ -43,6 +44,7 @@ class _SourceNorm:
 
 def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     """Fold a model in canonical form, in place. Faulty norm parameters raise NormfoldError."""
+    remember_names(model)
     state, graphs = FoldState(), list(model.graphs())
     norms: list[_SourceNorm] = []
     for graph in graphs:
@@ -101,7 +103,7 @@ def _find_norms(state: FoldState, graph: ir.Graph) -> list[_SourceNorm]:
             if _is_spelt_norm(spelt):
                 nodes = [s.node for s in spelt]
                 spelling = ", ".join(node.op_type for node in nodes)
-                name = label(next(s.node for s in spelt if _is_spelt_norm([s])))
+                name = source_name(next(s.node for s in spelt if _is_spelt_norm([s])))
                 found[nodes[0]] = _SourceNorm(nodes, name, neuron, spelling, [])
             spelt = []
             if scaler is not None and scaler.statistics is not None:

@@ -8,7 +8,7 @@ from normfold.converter.passes.half.report import Repair
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
 from normfold.runtime.graph.norms import in_training_mode, read_epsilon
 from normfold.runtime.graph.ops import COMPARISONS, QUANTISERS, SAMPLE_NORMS
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.source_names import source_name
 
 # An operand of these that is beyond float16's range is beyond the other operand too.
 _BOUNDS = ("Clip", "Min", "Max")
@@ -54,6 +54,11 @@ def fit_constants(node: ir.Node) -> list[Repair]:
                 replace_constant(node, slot, np.full_like(array, SMALLEST))
                 raised.append(array.item())
     return [
-        Repair(label(node), "epsilon", f"{old:.3g} would round to zero; now {SMALLEST:.3g}", "none")
+        Repair(
+            source_name(node),
+            "epsilon",
+            f"{old:.3g} would round to zero; now {SMALLEST:.3g}",
+            "none",
+        )
         for old in raised
     ]

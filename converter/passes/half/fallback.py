@@ -12,7 +12,8 @@ from normfold.converter.passes.half.estimate import NormMoments
 from normfold.converter.passes.half.operands import half_inputs, inner_nodes
 from normfold.converter.passes.half.sensitivity import ReferenceSizes, range_fault, weight_fault
 from normfold.runtime.graph.float16 import SMALLEST, Peaks, capacity, ceiling, holds_squares
-from normfold.runtime.graph.values import label, op
+from normfold.runtime.graph.source_names import source_name
+from normfold.runtime.graph.values import op
 
 Faults = dict[ir.Node, str]
 """Nodes to keep in float32, each with the reason."""
@@ -31,7 +32,7 @@ def range_faults(traced: ChannelGraph, peaks: Peaks, references: ReferenceSizes)
         if fault := range_fault(peaks[value], references[value], ceiling(value)):
             unstorable = range_fault(peaks[value], references[value], capacity(value))
             readers = _readers(value) if unstorable else []
-            _keep_wide(faults, [value.producer(), *readers], f"'{value.name}' {fault}")
+            _keep_wide(faults, [value.producer(), *readers], f"'{source_name(value)}' {fault}")
     for node, layer in traced.layers.items():
         if fault := weight_fault(layer, peaks, references):
             faults.setdefault(node, fault)
@@ -52,7 +53,9 @@ def cancelling_tensors(
             continue
         mean = np.abs(moments.mean).max()
         if value not in peaks or peaks[value].max() > mean / 2:  # Else the data belie the norm.
-            reasons[value] = f"'{value.name}' varies too little beside its mean of {mean:.3g}"
+            reasons[value] = (
+                f"'{source_name(value)}' varies too little beside its mean of {mean:.3g}"
+            )
     return reasons
 
 
@@ -92,7 +95,9 @@ def logarithm_faults(traced: ChannelGraph) -> Faults:
                 s for s in sources if s and s not in chain and _keeps_small_numbers(traced, s)
             ]
         if small:
-            _keep_wide(faults, chain, f"'{label(log)}' takes the logarithm of numbers that vanish")
+            _keep_wide(
+                faults, chain, f"'{source_name(log)}' takes the logarithm of numbers that vanish"
+            )
     return faults
 
 
@@ -122,7 +127,7 @@ def subgraph_faults(graph: ir.Graph, statistics: NormMoments) -> Faults:
                 continue
             peak = moments.peak().max(keepdims=True)
             if peak.any() and (fault := range_fault(peak, peak, ceiling(value))):
-                faults.setdefault(node, f"'{value.name}' {fault}")
+                faults.setdefault(node, f"'{source_name(value)}' {fault}")
     return faults
 
 

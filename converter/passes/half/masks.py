@@ -10,7 +10,8 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.ops import SELECTIONS
-from normfold.runtime.graph.values import constant, label
+from normfold.runtime.graph.source_names import source_name
+from normfold.runtime.graph.values import constant
 
 MASK = 1e4
 """As good as infinity beside scores up to `_LARGEST_SCORE`, and several can still be added up."""
@@ -41,7 +42,7 @@ def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
             if value in peaks:
                 peaks[value] = np.full_like(peaks[value], MASK + _LARGEST_SCORE)
         detail = f"a mask of {array.min():.3g} became {-MASK:.0f}, which hides as much"
-        repairs.append(Repair(label(node), "mask", detail, "none"))
+        repairs.append(Repair(source_name(node), "mask", detail, "none"))
     return repairs
 
 

@@ -45,7 +45,7 @@ from normfold.runtime.graph.dtypes import retype
 from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.interface import input_specs
-from normfold.runtime.graph.values import label
+from normfold.runtime.graph.source_names import remember_names, source_name
 from normfold.runtime.graph.walk import subgraphs
 from normfold.runtime.samples.batching import Batch
 from normfold.runtime.samples.generated import generate
@@ -77,6 +77,7 @@ def narrow(
         for value in (*graph.inputs, *graph.outputs)
         if value.dtype is not None and value.dtype in _OTHER_FLOATS
     }
+    remember_names(model)
     remember_float32_ops(model)
     retype(model, dict.fromkeys(_OTHER_FLOATS, ir.DataType.FLOAT))
     drop_float_casts(model)
@@ -88,7 +89,9 @@ def narrow(
     faults |= _mend_rounding(model, samples, exact.union(faults), as_saved, report)
 
     wide = _with_inner_nodes(faults) - exact
-    report.float32_ops = [label(n) for n in graph.all_nodes() if n in wide and touches_floats(n)]
+    report.float32_ops = [
+        source_name(n) for n in graph.all_nodes() if n in wide and touches_floats(n)
+    ]
     report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
     report.repairs += _fit_and_cast(model, wide | exact, interface)
     return report
@@ -121,7 +124,7 @@ def _repair_ranges(
         if node not in faults and node not in untouchable and (fault := norm_fault(node)):
             respell_norm(node)
             detail = f"{fault}: rewrote the norm with statistics that float16 holds"
-            report.repairs.append(Repair(label(node), "norm", detail, "none"))
+            report.repairs.append(Repair(source_name(node), "norm", detail, "none"))
     if rescalings:
         traced = _trace_again(traced, untouchable, peaks)
         references = find_reference_sizes(traced, peaks)
@@ -209,7 +212,7 @@ def _describe(graph: ir.Graph, faults: Faults) -> list[Repair]:
     groups: dict[str, list[str]] = {}
     for node in graph.all_nodes():
         if node in faults and touches_floats(node):
-            groups.setdefault(faults[node], []).append(label(node))
+            groups.setdefault(faults[node], []).append(source_name(node))
     return [
         Repair(names[0], "float32", reason, f"{len(names)} op{'s' * (len(names) > 1)} in float32")
         for reason, names in groups.items()

@@ -16,7 +16,7 @@ class Repair:
 
 @dataclass
 class HalfReport:
-    """`float32_ops` names the nodes that still compute on the data in float32."""
+    """`float32_ops` names the source's node for each op that still computes in float32."""
 
     repairs: list[Repair] = field(default_factory=list)
     float32_ops: list[str] = field(default_factory=list)

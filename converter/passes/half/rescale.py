@@ -17,7 +17,8 @@ from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.float16 import Peaks
 from normfold.runtime.graph.norms import read_epsilon
 from normfold.runtime.graph.ops import SAMPLE_NORMS
-from normfold.runtime.graph.values import constant, label
+from normfold.runtime.graph.source_names import source_name
+from normfold.runtime.graph.values import constant
 
 
 def rescale(traced: ChannelGraph, rescalings: list[Rescaling], peaks: Peaks) -> list[Repair]:
@@ -91,13 +92,13 @@ def _describe(traced: ChannelGraph, rescaling: Rescaling) -> Repair:
     moved = np.concatenate(list(rescaling.powers.values()))
     low, high = moved[moved != 0].min(), moved[moved != 0].max()
     factor = f"2^{low}" if low == high else f"2^{low} to 2^{high}"
-    where = "it" if count == 1 and first is rescaling.culprit else f"'{first.name}'"
+    where = "it" if count == 1 and first is rescaling.culprit else f"'{source_name(first)}'"
     where += f" and the {count - 1} tensors linked to it" if count > 2 else ""
     where += " and the next tensor" if count == 2 else ""
     by_channel = ", channel by channel" if np.ptp(moved) else ""
     added = sum(traced.is_pinned(value) for value in rescaling.powers)
     return Repair(
-        label(first.producer() or first.consumers()[0]),
+        source_name(first.producer() or first.consumers()[0]),
         "rescaled",
         f"{rescaling.cause}: scaled {where} by {factor}{by_channel}",
         f"{added} more Mul" if added else "none",

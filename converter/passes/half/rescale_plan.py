@@ -26,6 +26,7 @@ from normfold.runtime.graph.float16 import (
     Peaks,
     ceiling,
 )
+from normfold.runtime.graph.source_names import source_name
 
 _MIDDLE = 3
 """A rescaled channel peaks near 2^3, about as far from overflow as from losing precision."""
@@ -67,7 +68,7 @@ def plan_rescalings(
         if found.size:
             troubled[found] = True
             size = f"reaches {peak.max():.3g}" if high.any() else f"falls to {peak[low].max():.3g}"
-            causes.setdefault(groups.component[value], (f"'{value.name}' {size}", value))
+            causes.setdefault(groups.component[value], (f"'{source_name(value)}' {size}", value))
 
     powers = groups.choose(troubled)
     for _ in range(_ROUNDS):  # Rescaling can push the weights next to it out of range.
