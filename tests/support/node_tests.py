@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.passes.interface.options import DEFAULT_OS, CoreMLOptions
 from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.support import input_name
 from normfold.converter.targets.coreml.target import prepare
@@ -84,7 +84,7 @@ def attempt(case, frozen, options=None):
         path = Path(folder, "case.mlpackage")
         try:
             canonicalise(model)
-            prepare(model, options)
+            prepare(model, options or CoreMLOptions())
             write_package(model, path, options)
         except NormfoldError as error:
             return Verdict("refused", str(error))
@@ -153,7 +153,7 @@ def page():
         version=onnx.__version__,
         cases=total.total(),
         respelt=", ".join(RESPELT),
-        minimum_os=CoreMLOptions().minimum_os,
+        minimum_os=DEFAULT_OS,
         rows="\n".join(rows),
         **{kind: total[kind] for kind in ("passed", "refused", "wrong")},
     )
