@@ -13,9 +13,12 @@ from normfold.cli.show.conversion import parity_exit, show_conversion
 from normfold.cli.show.terminal import count, emit_json, progress, say, warn
 
 if TYPE_CHECKING:
-    from normfold.runtime.training.trainer import Epoch, Progress
+    from normfold.runtime.samples.folders import ClassFolders
+    from normfold.runtime.training.trainer import Epoch, TrainingStep
 
 _AMOUNT = click.FloatRange(0)
+_SHOWN_FOLDERS = 20
+_MATCHED_BY = {"name": "class name", "number": "number", "order": "sorted order"}
 
 
 def _choice(flag: str, *choices: str, purpose: str | None = None) -> Callable[[Any], Any]:
@@ -81,6 +84,8 @@ def command(
             f"Trained {count(report.parameters, 'parameter')} on {count(report.samples, 'sample')} "
             f"for {count(len(report.epochs), 'epoch')}{resumed}"
         )
+        if report.class_folders is not None:
+            say(f"  {_mapping(report.class_folders)}")
         say(f"  Last epoch: {_scores(report.epochs[-1])}")
         show_conversion(report.conversion)
     for warning in report.conversion.warnings:
@@ -88,11 +93,11 @@ def command(
 
 
 @contextmanager
-def _reporting(saved: bool) -> Iterator[Callable[["Progress"], None]]:
+def _reporting(saved: bool) -> Iterator[Callable[["TrainingStep"], None]]:
     """A bar during each epoch, and a line after it. `saved`: there is a checkpoint already."""
     bars: list[Callable[..., None]] = []
 
-    def advance(now: "Progress") -> None:
+    def advance(now: "TrainingStep") -> None:
         nonlocal saved
         saved |= now.saved
         line = f"Epoch {now.epoch.number}: {_scores(now.epoch)}"
@@ -112,6 +117,14 @@ def _reporting(saved: bool) -> Iterator[Callable[["Progress"], None]]:
         if saved:
             click.echo("Add --resume to go on from the last checkpoint.", err=True)
         raise
+
+
+def _mapping(folders: "ClassFolders") -> str:
+    pairs = sorted(folders.outputs.items(), key=lambda pair: pair[1])
+    shown = ", ".join(f"{name} = {output}" for name, output in pairs[:_SHOWN_FOLDERS])
+    if len(pairs) > _SHOWN_FOLDERS:
+        shown += f", ... (--json has all {len(pairs):,})"
+    return f"Folders to outputs, by {_MATCHED_BY[folders.matched_by]}: {shown}"
 
 
 def _scores(epoch: "Epoch") -> str:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -17,6 +19,14 @@ IMAGE_SUFFIXES = (
 )
 _UNDECODABLE = (".heic", ".heif", ".avif", ".jxl")  # Photographs, so not to be passed over.
 _HOUSEKEEPING = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # "." covers macOS's "._" files.
+
+
+@dataclass(frozen=True)
+class ClassFolders:
+    """The output of the model that each sub-folder stands for, and what decided that."""
+
+    outputs: dict[str, int]
+    matched_by: Literal["name", "number", "order"]
 
 
 def is_image(name: str) -> bool:
@@ -54,8 +64,8 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[st
 
 def folder_labels(
     folder: Path, files: Sequence[str], classes: Sequence[str] | Sequence[int] | None
-) -> tuple[Array, list[str] | None]:
-    """The class of each file, from its sub-folder, and the names of the classes.
+) -> tuple[Array, ClassFolders]:
+    """The class of each file, from its sub-folder.
 
     A sub-folder is the class of that name in `classes`; else the number that it is named by; else
     its place in sorted order, as in torchvision and Keras.
@@ -73,16 +83,21 @@ def folder_labels(
     )
     known = None if classes is None else [plain_name(str(name)) for name in classes]
     strangers = sorted(name for name in set(owners) if plain_name(name) not in (known or ()))
-    names: list[str] | None
     if known is not None and not strangers:
-        index, names = {name: known.index(plain_name(name)) for name in set(owners)}, known
+        used = sorted(set(owners))
+        if twice := [name for name in used if known.count(plain_name(name)) > 1]:
+            raise NormfoldError(
+                f"More than one class is named '{twice[0]}'; give each a name of its own with "
+                f"--classes, or name the sub-folders of '{folder}' by their classes' numbers."
+            )
+        folders = ClassFolders({name: known.index(plain_name(name)) for name in used}, "name")
     elif all(name.isdecimal() and len(name) < 10 for name in found):
-        index, names = {name: int(name) for name in found}, known
+        folders = ClassFolders({name: int(name) for name in found}, "number")
     elif known is not None:
         raise NormfoldError(
             f"Sub-folder '{strangers[0]}' of '{folder}' is not one of the classes "
             f"({', '.join(known[:5])}, ...); name it by its class, or by that class's number."
         )
     else:
-        index, names = {name: place for place, name in enumerate(found)}, found
-    return np.array([index[owner] for owner in owners], np.int64), names
+        folders = ClassFolders({name: place for place, name in enumerate(found)}, "order")
+    return np.array([folders.outputs[owner] for owner in owners], np.int64), folders

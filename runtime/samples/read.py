@@ -13,7 +13,7 @@ from normfold.runtime.base.types import Array, Rows
 from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.array_files import UNNAMED, open_arrays
 from normfold.runtime.samples.fitting import fit_array, is_picture
-from normfold.runtime.samples.folders import folder_labels, is_image, sample_files
+from normfold.runtime.samples.folders import ClassFolders, folder_labels, is_image, sample_files
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import LazyRows, in_memory, joined
 
@@ -52,10 +52,10 @@ def read_labels(
     source: SampleSource,
     key: str | None,
     classes: Sequence[str] | Sequence[int] | None = None,
-) -> tuple[Rows, list[str] | None]:
+) -> tuple[Rows, ClassFolders | None]:
     """The array named `key`, as it is stored, or the classes that a folder's sub-folders give.
 
-    The names of the classes come with the latter. `classes` are the model's own, if it has any.
+    The latter come with each sub-folder's output. `classes` are the model's, if they are known.
     """
     if not isinstance(source, str | os.PathLike):
         return _labels(_given(source), key, None), None

@@ -58,13 +58,13 @@ class Network:
         names = sorted((n for n in parameters if values[n].uses()), key=statistics.__contains__)
         arrays = {name: parameters[name] for name in names}
         self.state = np.zeros(sum(array.size for array in arrays.values()), np.float32)
-        self.parameters = _views(self.state, arrays)
+        self.parameters = split_like(self.state, arrays)
         for name, view in self.parameters.items():
             view[...] = arrays[name]
         weights = {name: array for name, array in arrays.items() if name not in statistics}
         self.weights = self.state[: sum(array.size for array in weights.values())]
         self.gradients = np.zeros_like(self.weights)
-        self.named_gradients = _views(self.gradients, weights)
+        self.named_gradients = split_like(self.gradients, weights)
 
         if not trainable:
             graph.outputs.clear()  # A norm whose result is an output could not take in its neuron.
@@ -182,7 +182,8 @@ def _looks_up(node: ir.Node, table: ir.Value) -> bool:
     return node.op_type == "Gather" and node.inputs[0] is table and not attribute(node, "axis", 0)
 
 
-def _views(flat: Array, like: Mapping[str, Array]) -> dict[str, Array]:
+def split_like(flat: Array, like: Mapping[str, Array]) -> dict[str, Array]:
+    """Views of consecutive parts of a vector, with the names and shapes of other arrays."""
     ends = np.cumsum([array.size for array in like.values()], dtype=int)
     pairs = zip(like.items(), ends, strict=True)
     return {name: flat[end - a.size : end].reshape(a.shape) for (name, a), end in pairs}

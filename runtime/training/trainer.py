@@ -1,7 +1,7 @@
 """The training loop: steps, epochs, validation, and stopping safely."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -11,11 +11,13 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Rows
+from normfold.runtime.formats.table import read_model
 from normfold.runtime.layer.kernels.optimizers import Optimizer
-from normfold.runtime.training.checkpoint import read_checkpoint, write_checkpoint
+from normfold.runtime.training import checkpoint
 from normfold.runtime.training.dataset import Dataset, Minibatch, batches
+from normfold.runtime.training.first_checkpoints import is_same_model, name_arrays
 from normfold.runtime.training.losses import Loss, Score
-from normfold.runtime.training.network import Network
+from normfold.runtime.training.network import Network, split_like
 from normfold.runtime.training.norms import live, stored
 
 MOMENTUM = 0.9
@@ -42,7 +44,7 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingStep:
     """`step` of all `steps` is done. It may have `finished` the epoch, and been `saved`."""
 
     step: int
@@ -103,18 +105,75 @@ class Trainer:
         """One batch is a noisy yardstick, so it gets a wider margin than an epoch."""
         return self.history[-1].loss > min(2 * self.history[0].loss, 10 * self.first_loss)
 
-    def resume(self, path: Path, identity: Mapping[str, Any]) -> None:
-        position = read_checkpoint(path, identity, [self.network.state, *self._moments])
+    def resume(self, path: Path, identity: Mapping[str, Any], source: Path) -> None:
+        header, network = checkpoint.read_header(path), self.network
+        if header.version == 1:
+            stored_arrays = self._migrate(path, header, identity, source)
+        else:
+            checkpoint.check_identity(path, header, identity)
+            stored_arrays = checkpoint.read_arrays(path, header)
+        # A parameter that the checkpoint lacks, such as a bias of zeros that canonical form has
+        # gained since, starts its training here.
+        arrays = self._arrays()
+        for name, array in stored_arrays.items():
+            if name not in arrays or arrays[name].shape != array.shape:
+                raise checkpoint.another_run(path, "parameters")
+            arrays[name][...] = array
+        position = header.position
         self.step, self._tally = position["step"], _Tally(**position["tally"])
         self.first_loss = position["first_loss"]
         self.history = [Epoch(**epoch) for epoch in position["history"]]
-        self._good[...] = self.network.state
+        self._good[...] = network.state
+
+    def _migrate(
+        self, path: Path, header: checkpoint.RunHeader, identity: Mapping[str, Any], source: Path
+    ) -> dict[str, Array]:
+        """The arrays of a version 1 checkpoint, under today's names."""
+        checkpoint.check_identity(path, header, {k: v for k, v in identity.items() if k != "model"})
+        network, batch = self.network, next(self._batches(1))
+        network.forward(self.data.read(batch.indices), live if self.live_statistics else stored)
+        score, _ = self.loss(network.output, self.labels[batch.indices])
+        flat, trained = checkpoint.read_arrays(path, header), list(network.named_gradients)
+        groups = name_arrays(flat, network.parameters, trained, read_model(source))
+        if groups is None or not is_same_model(header, float(score.loss[: batch.fresh].mean())):
+            raise checkpoint.another_run(path, "model")
+        return _stored_names(groups)
 
     def save(self, path: Path, identity: Mapping[str, Any]) -> None:
         history = [asdict(epoch) for epoch in self.history]
         position = {"step": self.step, "tally": asdict(self._tally), "history": history}
         position["first_loss"] = self.first_loss
-        write_checkpoint(path, identity, position, [self.network.state, *self._moments])
+        checkpoint.write_checkpoint(path, checkpoint.RunHeader(identity, position), self._arrays())
+
+    def _arrays(self) -> dict[str, Array]:
+        """Views of all that a step changes."""
+        moments = [split_like(moment, self.network.named_gradients) for moment in self._moments]
+        return _stored_names([self.network.parameters, *moments])
+
+    def _batches(self, epoch: int) -> Iterator[Minibatch]:
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.training)
+        return batches(order, self.network.batch_size)
+
+    @np.errstate(all="ignore")
+    def predict(self, indices: Array) -> list[Array]:
+        """The class of each sample, by the stored statistics and then by each batch's own.
+
+        The latter undo much of a shift in the data.
+        """
+        network, predictions = self.network, []
+        for choose in (stored, live) if network.norms else (stored,):
+            found = []
+            for batch in batches(indices, network.batch_size):
+                network.forward(self.data.read(batch.indices), choose)
+                y = network.output[: batch.fresh]
+                found.append(y.argmax(1) if y.shape[1] > 1 else y[:, 0] > self._threshold)
+            predictions.append(np.concatenate(found).astype(np.int64))
+        return predictions
+
+    @property
+    def _threshold(self) -> float:
+        """Above this, a lone output says class 1. It is a logit unless it is fitted to 0 and 1."""
+        return 0.5 if self.loss.kind == "squares" else 0.0
 
     @np.errstate(all="ignore")
     def run(
@@ -122,14 +181,13 @@ class Trainer:
         epochs: int,
         save: Callable[[], None],
         every: int | None,
-        progress: Callable[[Progress], None],
+        progress: Callable[[TrainingStep], None] | None,
     ) -> None:
         """`save` follows each epoch and, within one, `every` so many steps or else the clock."""
         due, steps = time.monotonic() + CHECKPOINT_SECONDS, epochs * self.steps_per_epoch
         for number in range(len(self.history) + 1, epochs + 1):
-            order = np.random.default_rng([self.seed, number]).permutation(self.training)
             done = self.step % self.steps_per_epoch
-            for batch in islice(batches(order, self.network.batch_size), done, None):
+            for batch in islice(self._batches(number), done, None):
                 self.take_step(batch)
                 epoch = Epoch(number, *self._tally.means())
                 finished = self.step % self.steps_per_epoch == 0
@@ -143,7 +201,8 @@ class Trainer:
                         self._tally = _Tally()
                     save()
                     due = time.monotonic() + CHECKPOINT_SECONDS
-                progress(Progress(self.step, steps, epoch, finished, saving))
+                if progress is not None:
+                    progress(TrainingStep(self.step, steps, epoch, finished, saving))
 
     def take_step(self, batch: Minibatch) -> None:
         network = self.network
@@ -192,3 +251,10 @@ class Trainer:
             )
         self.network.state[...] = self._good
         raise DivergedError(f"Training stopped after step {self.step}: the {what} is not finite.")
+
+
+def _stored_names(groups: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """The parameters, and then each of the optimiser's moments, as a checkpoint names them."""
+    prefixes = ["parameter", *(f"moment{index}" for index in range(1, len(groups)))]
+    pairs = zip(prefixes, groups, strict=True)
+    return {f"{prefix}/{name}": array for prefix, group in pairs for name, array in group.items()}

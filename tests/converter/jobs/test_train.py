@@ -311,12 +311,18 @@ def test_a_loss_that_is_not_finite_stops_with_the_last_good_state(tmp_path):
     settings = {"params": "all", "statistics": "frozen", "loss": "squared-error", "batch_size": 8}
     settings |= {"inputs": images(64), "labels": "label", "optimizer": SGD(0.01, momentum=0)}
 
-    with pytest.raises(NormfoldError, match=r"is not finite. The last good state is in .*out.onnx"):
-        normfold.train(source, out, progress=seen.append, **settings)
+    earlier = dict.fromkeys((out, tmp_path / "out.last-good.onnx"), b"earlier")
+    for path, content in earlier.items():
+        path.write_bytes(content)
 
-    assert len(seen) > 1
-    assert not np.array_equal(weights_of(out)["w3"], weights_of(source)["w3"])
-    assert np.isfinite(run(out, images(64))).all()
+    for name in ("out.last-good-2.onnx", "out.last-good-3.onnx"):  # No checkpoint is in the way.
+        with pytest.raises(NormfoldError, match=f"not finite. The last good state is in .*{name}"):
+            normfold.train(source, out, progress=seen.append, checkpoint_every=1, **settings)
+
+    assert any(step.saved for step in seen)
+    assert earlier == {path: path.read_bytes() for path in earlier}
+    assert not np.array_equal(weights_of(tmp_path / name)["w3"], weights_of(source)["w3"])
+    assert np.isfinite(run(tmp_path / name, images(64))).all()
 
 
 class TestResume:
@@ -370,6 +376,42 @@ class TestResume:
         ]:
             with pytest.raises(NormfoldError, match=message):
                 train(resume=True, **settings)
+
+    @pytest.mark.parametrize("named", [False, True])
+    def test_an_unfinished_run_is_not_lost_without_resume(self, tmp_path, train, named):
+        path = tmp_path / "out.onnx.checkpoint"
+        settings = {"checkpoint": path if named else None}
+        with pytest.raises(KeyboardInterrupt):
+            train(stop_at=12, **settings)
+        saved = path.read_bytes()
+        with pytest.raises(NormfoldError, match=r"unfinished run, at step 12\. Add --resume"):
+            train(epochs=1, **settings)
+        assert path.read_bytes() == saved
+
+        path.write_bytes(b"notes")
+        with pytest.raises(NormfoldError, match="Move that file"):
+            train(**settings)
+        assert path.read_bytes() == b"notes"
+
+    def test_a_finished_checkpoint_is_replaced_only_by_name(self, tmp_path, train):
+        path = tmp_path / "out.onnx.checkpoint"
+        train(epochs=1, checkpoint=path)
+        assert train(epochs=2, checkpoint=path).steps == 12
+        with pytest.raises(NormfoldError, match="checkpoint of an earlier run"):
+            train()
+
+    def test_the_model_is_known_by_its_content_and_external_weights(self, tmp_path, train):
+        source, data = tmp_path / "split.onnx", tmp_path / "weights"
+        external = {"save_as_external_data": True, "location": data.name, "size_threshold": 100}
+        onnx.save(onnx.load(tmp_path / "in.onnx"), source, **external)
+        settings = {"epochs": 1, "checkpoint": tmp_path / "kept"}
+        train(source=source, **settings)
+        source = source.rename(tmp_path / "renamed.onnx")
+        assert train(source=source, resume=True, **settings).resumed_at == 6
+
+        data.write_bytes(bytes(4) + data.read_bytes()[4:])
+        with pytest.raises(NormfoldError, match="its model"):
+            train(source=source, resume=True, **settings)
 
     def test_a_damaged_newer_or_foreign_file_is_refused(self, tmp_path, train):
         path = tmp_path / "kept"

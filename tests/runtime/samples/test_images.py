@@ -226,14 +226,16 @@ def test_class_folders_give_labels_and_strays_are_passed_over(tmp_path):
     (tmp_path / "fox" / "loop").symlink_to(tmp_path)
 
     samples = read_samples(tmp_path, [TensorSpec("x", np.dtype(np.uint8), ("n", 1, 2, 2))])
-    labels, names = read_labels(tmp_path, None)
+    labels, folders = read_labels(tmp_path, None)
 
     assert row_names(samples) == ["cat/1.PNG", "cat/more/2.png", "fox/0.png"]
     assert samples["x"][np.array([2, 0, 1])][:, 0, 0, 0].tolist() == [2, 0, 1]
-    assert (labels.tolist(), names) == ([0, 0, 2], ["cat", "dog", "fox"])
+    assert (labels.tolist(), folders.outputs) == ([0, 0, 2], {"cat": 0, "dog": 1, "fox": 2})
     assert read_labels(tmp_path, None, ["fox", "hen", "cat"])[0].tolist() == [2, 2, 0]
     with pytest.raises(NormfoldError, match=r"'fox' .* not one of the classes"):
         read_labels(tmp_path, None, ["cat", "hen"])
+    with pytest.raises(NormfoldError, match="More than one class is named 'fox'"):
+        read_labels(tmp_path, None, ["fox", "cat", "fox"])
 
 
 def test_numbered_folders_are_their_numbers(tmp_path):
