@@ -1,109 +1,193 @@
 """Precision: how far the outputs move with the device's rounding and range."""
 
-import numpy as np
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import onnx_ir as ir
+
+from normfold.converter.parity.choices import Choices
 from normfold.converter.parity.comparison import Comparison
+from normfold.converter.parity.draws import SharedDraws, may_draw, share_draws
 from normfold.converter.parity.jitter import jittered
-from normfold.converter.parity.metric import Tally, usual_tolerance
-from normfold.converter.parity.results import Answer, Finding
-from normfold.converter.parity.trials import Trials, make_trials
+from normfold.converter.parity.judge import Inside, Judge, Scores, finding_on_samples
+from normfold.converter.parity.metric import Tally, describe_miss, usual_tolerance, worst_output
+from normfold.converter.parity.results import Finding, OutputParity
+from normfold.converter.parity.trials import Trial, Trials, make_trials
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Runner, Tensors
+from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import exact_session
 
-_SENSITIVITY_MARGIN = 10
+# A candidate may be this many times further off than the reference is with its weights rounded.
+# Float32 also rounds within each sum; float16's sums are float32, and only their results round.
+_TOUCHY_FLOAT32 = 10
+_TOUCHY_FLOAT16 = 4
 _MEANINGLESS = 0.25  # A limit above this would let a wrong model pass.
+_RANDOM_MARGIN = 10  # Likewise, than two runs of a reference that draws random numbers.
+_RANDOM_RUNS = 8  # Enough for a single coin to come down both ways.
 _ADVICE = "Give real ones with --inputs."
 
 
-def _is_finite(result: object) -> bool:
-    if not isinstance(result, np.ndarray):
-        return False
-    return result.dtype.kind != "f" or bool(np.isfinite(result).all())
+@dataclass(frozen=True)
+class _Runs:
+    """The two models as they are run: with `draws`, both are fed the same noise."""
+
+    trials: Trials
+    model: ir.Model
+    reference: Runner
+    candidate_model: ir.Model
+    candidate: Runner
+    draws: SharedDraws | None = None
+
+    def trial(self, index: int) -> Trial:
+        trial = self.trials[index]
+        if self.draws is None:
+            return trial
+        noise = self.draws.draw(trial.reference)
+        feeds = {"reference": trial.reference | noise, "candidate": trial.candidate | noise}
+        return Trial(**feeds, first=trial.first, count=trial.count, size=trial.size)
+
+    def __iter__(self) -> Iterator[tuple[Trial, Tensors]]:
+        """Each trial, with the reference's outputs."""
+        for trial in map(self.trial, range(len(self.trials))):
+            yield trial, trial.expected or self.reference(trial.reference)
 
 
 def check_precision(c: Comparison) -> Finding:
     trials = make_trials(c)
     if not len(trials):
         why = trials.failure or "The reference gives no finite result on generated inputs"
-        return _unchecked(f"{why}. {_ADVICE}")
-    tallies = _tally(c, trials)
-    usual = usual_tolerance(c.half) if "" not in c.tolerances else c.tolerances[""]
-    missed = {tally.name for tally in tallies if not tally.verdict(usual).passed}
-    if missed and missed <= _random_outputs(c, trials, usual):
-        return _unchecked("The reference gives other results each time that it runs.")
-    limits, notes = [usual] * len(tallies), []
-    if trials.generated and not c.tolerances and any(t.error > usual for t in tallies):
-        limits = [
-            max(usual, _SENSITIVITY_MARGIN * change) if tally.error > usual else usual
-            for tally, change in zip(tallies, _sensitivity(c, trials), strict=True)
-        ]
-        if max(limits) > _MEANINGLESS and all(
-            tally.error <= limit for tally, limit in zip(tallies, limits, strict=True)
-        ):
-            return _unchecked(
-                f"On generated inputs, rounding alone upsets the reference. {_ADVICE}"
-            )
-        if max(limits) > usual:
-            notes.append(
-                "The limit is raised to ten times the change that float32 rounding of its "
-                "weights makes in the reference itself on these generated inputs."
-            )
-    notes += [
+        reason = "no generated input suits the reference"
+        return Finding("unproved", reason, checked=False, notes=[f"{why}. {_ADVICE}"])
+    runs = _prepare(c, trials)
+    judge = Judge(runs.model, c.tolerances.get("", usual_tolerance(c.half)))
+    scores = _score(c, runs, judge)
+    outputs = [t.verdict(c.tolerances.get(t.name, judge.limit)) for t in scores.tallies.values()]
+
+    random = _random_outputs(runs, outputs)
+    outputs = [output for output in outputs if output.name not in random]
+    if trials.generated:
+        found = _finding_on_noise(c, runs, judge, outputs)
+    else:
+        found = finding_on_samples(outputs, scores, trials.samples)
+    notes = [
         f"Output '{tally.name}' of the reference is zero on every sample, which shows little."
-        for tally in tallies
+        for tally in scores.tallies.values()
         if tally.all_zero and tally.problem is None
     ]
-    outputs = [tally.verdict(limit) for tally, limit in zip(tallies, limits, strict=True)]
-    passed = all(output.passed for output in outputs)
-    answer: Answer = "failed" if not passed else "unproved" if trials.generated else "passed"
-    return Finding(answer, "", notes=notes, samples=trials.samples, outputs=outputs)
+    notes += [
+        f"Output '{name}' is not judged: the reference gives other results each time that it runs."
+        for name in random
+    ]
+    if random and found.answer != "failed":
+        reason = f"'{random[0]}' depends on random numbers"
+        found = replace(found, answer="unproved", reason=reason, checked=bool(outputs))
+    return replace(found, notes=found.notes + notes)
 
 
-def _unchecked(why: str) -> Finding:
-    return Finding("unproved", why, checked=False, notes=[why])
+def _prepare(c: Comparison, trials: Trials) -> _Runs:
+    ours, theirs = c.reference, c.candidate
+    plain = _Runs(trials, ours.model, ours.session.run, theirs.model, theirs.session.run)
+    try:
+        if (draws := share_draws(ours.model, theirs.model)) is None:
+            return plain
+        as_written = exact_session(draws.candidate, rounding=True)
+        if not theirs.session.emulated and theirs.session.engine != as_written.engine:
+            return plain  # A device makes its own draws, and an emulation must not stand for it.
+        reference = exact_runner(draws.reference)
+        candidate = exact_runner(draws.candidate, rounding=True)
+        shared = _Runs(trials, draws.reference, reference, draws.candidate, candidate, draws)
+        candidate(shared.trial(0).candidate)
+    except NormfoldError:  # The two draw noise of different shapes.
+        return plain
+    return shared
 
 
-def _random_outputs(c: Comparison, trials: Trials, tolerance: float) -> set[str]:
-    """Those on which the reference disagrees with itself, as when it draws random numbers."""
-    trial = trials[0]
-    once, again = (c.reference.session.run(trial.reference) for _ in range(2))
-    tallies = [Tally(name) for name, y in once.items() if _is_finite(y)]
-    for tally in tallies:
-        tally.add(again[tally.name], once[tally.name], 0, trial.count, trial.size)
-    return {tally.name for tally in tallies if not tally.verdict(tolerance).passed}
-
-
-def _tally(c: Comparison, trials: Trials) -> list[Tally]:
-    pairs = trials.interfaces.outputs
-    tallies = [Tally(spec.name) for spec, _ in pairs]
-    for trial in trials:
-        expected = c.reference.session.run(trial.reference)
+def _score(c: Comparison, runs: _Runs, judge: Judge) -> Scores:
+    trials, scores = runs.trials, judge.start()
+    names = {spec.name: other.name for spec, other in trials.interfaces.outputs if other}
+    for name in scores.tallies.keys() - names.keys():
+        scores.tallies[name].fail("the candidate has no such output")
+    inside = Inside(Choices(runs.candidate_model, rounding=True), names)
+    for trial, expected in runs:
         try:
-            actual = c.candidate.session.run(trial.candidate)
+            actual = runs.candidate(trial.candidate)
         except NormfoldError as error:
             if not trials.generated and trial.first == 0:
                 raise  # The samples do not suit it, as when its sizes were fixed.
-            for tally in tallies:
+            for tally in scores.tallies.values():
                 tally.fail(f"the candidate does not run: {str(error).rstrip('.')}", trial.first)
             break
-        for tally, (spec, other) in zip(tallies, pairs, strict=True):
-            if other is None:
-                tally.fail("the candidate has no such output")
-            else:
-                rows = (trial.first, trial.count, trial.size)
-                tally.add(actual[other.name], expected[spec.name], *rows)
+        judge.add(scores, trial, expected, {name: actual[names[name]] for name in names}, inside)
         if c.progress is not None:
             c.progress(trial.first + trial.count, trials.samples)
-    return tallies
+    return scores
 
 
-def _sensitivity(c: Comparison, trials: Trials) -> list[float]:
-    """Each output's change when the weights move by one unit in the last place of float32."""
-    plain = exact_session(c.reference.model, rounding=False)
-    moved = exact_session(jittered(c.reference.model), rounding=False)
-    tallies = [Tally(spec.name) for spec in plain.outputs]
-    for trial in trials:
-        before, after = plain.run(trial.reference), moved.run(trial.reference)
-        for tally in tallies:
-            tally.add(after[tally.name], before[tally.name], 0, trial.count, trial.size)
-    return [0.0 if tally.problem else tally.error for tally in tallies]
+def _random_outputs(runs: _Runs, outputs: list[OutputParity]) -> list[str]:
+    """The outputs that miss by no more than the reference differs from itself."""
+    missed = [output for output in outputs if not output.passed]
+    if not missed:
+        return []
+    tallies = {output.name: Tally(output.name) for output in missed}
+    trial = runs.trial(runs.trials.index_of(missed[0].worst_sample))
+    once = runs.reference(trial.reference)
+    for _ in range(_RANDOM_RUNS if may_draw(runs.model) else 1):
+        again = runs.reference(trial.reference)
+        for name, tally in tallies.items():
+            if again[name].shape != once[name].shape:
+                tally.fail("its shape is random")
+            elif again[name].tobytes() != once[name].tobytes():
+                tally.add(again[name], once[name], 0, trial.count, trial.size)
+    return [
+        output.name
+        for output in missed
+        if tallies[output.name].problem
+        or output.error <= _RANDOM_MARGIN * tallies[output.name].error
+    ]
+
+
+def _finding_on_noise(
+    c: Comparison, runs: _Runs, judge: Judge, outputs: list[OutputParity]
+) -> Finding:
+    """Noise proves nothing. A miss on it fails, unless rounding alone upsets the reference too."""
+    given = [] if "" in c.tolerances else outputs
+    missed = {o.name for o in given if o.error > o.tolerance and o.name not in c.tolerances}
+    notes, raised = [], {}
+    if missed:
+        margin = _TOUCHY_FLOAT16 if c.half else _TOUCHY_FLOAT32
+        changes = _touchiness(runs, judge, c.half)
+        raised = {
+            output.name: limit
+            for output in outputs
+            if output.name in missed and output.error <= (limit := margin * changes[output.name])
+        }
+        outputs = [
+            replace(o, passed=True, tolerance=raised[o.name]) if o.name in raised else o
+            for o in outputs
+        ]
+    if raised:
+        notes.append(
+            f"The limit is raised to {margin} times the change that rounding its weights makes in "
+            f"the reference itself on these generated inputs. {_ADVICE}"
+        )
+    samples = runs.trials.samples
+    if not all(output.passed for output in outputs):
+        reason = f"{describe_miss(worst_output(outputs))}, on generated inputs"
+        return Finding("failed", reason, True, notes, samples, outputs)
+    if max(raised.values(), default=0) > _MEANINGLESS:
+        reason = "on generated inputs, rounding alone upsets the reference"
+        return Finding("unproved", reason, False, notes, samples, outputs)
+    return Finding("unproved", "there are no real samples", True, notes, samples, outputs)
+
+
+def _touchiness(runs: _Runs, judge: Judge, half: bool) -> dict[str, float]:
+    """Each output's change when the weights move by a rounding error of float32 or float16."""
+    model = jittered(runs.model, half)
+    moved, scores = exact_runner(model), judge.start()
+    inside = Inside(Choices(model, rounding=False), {name: name for name in judge.names})
+    for trial, expected in runs:
+        trial = replace(trial, candidate=trial.reference)
+        judge.add(scores, trial, expected, moved(trial.reference), inside)
+    return {name: 0.0 if math.isnan(t.error) else t.error for name, t in scores.tallies.items()}

@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
+from normfold.converter.parity.judge import Judge, Scores, finding_on_samples
 from normfold.converter.parity.metric import Tally, usual_tolerance
+from normfold.converter.parity.parts import Parts
 from normfold.converter.parity.results import Finding
+from normfold.converter.parity.trials import Trial
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Progress, Samples
+from normfold.runtime.base.types import Progress, Samples, Tensors
 from normfold.runtime.engines.session import Session, plan_runs, stream
 from normfold.runtime.samples.array_files import open_arrays
 from normfold.runtime.samples.read import SampleSource
@@ -26,29 +31,45 @@ def replay(
     tolerances: Mapping[str, float],
     partial: bool,
     progress: Progress | None,
+    model: ir.Model | None = None,
 ) -> Finding:
-    recorded = _recorded(expected, session, partial)
-    runs = plan_runs(session, samples)
-    tallies = {name: Tally(name) for name in recorded}
-    used = dict.fromkeys(recorded, 0)
-    step = max(runs.size, 1)
-    for index, actual in enumerate(stream(session, runs, progress)):
-        count = min(step, runs.count - index * step)
+    """`model` is the session's graph, which tells the outputs' parts and where ties may lie."""
+    recorded, runs = _recorded(expected, session, partial), plan_runs(session, samples)
+    limit = tolerances.get("", usual_tolerance(half))
+    judge = None if model is None else Judge(model, limit, rounding=True)
+    scores, used = Scores({name: Tally(name) for name in recorded}), dict.fromkeys(recorded, 0)
+    for index, outputs in enumerate(stream(session, runs, progress)):
+        batch, wanted = runs.batch(index), {}
         for name, rows in recorded.items():
-            if len(runs) == 1:
-                wanted = rows[...]
-            else:
-                start, used[name] = used[name], used[name] + len(actual[name])
-                wanted = np.atleast_1d(rows[start : used[name]] if rows.shape else rows[...])
-                if len(rows) < used[name] or (index == len(runs) - 1 and len(rows) > used[name]):
-                    problem = f"the recording has {len(rows)} rows, for {runs.count} samples"
-                    tallies[name].fail(problem)
-            tallies[name].add(actual[name], wanted, index * step, count, count)
-    usual = tolerances.get("", usual_tolerance(half))
-    outputs = [tally.verdict(tolerances.get(name, usual)) for name, tally in tallies.items()]
-    notes = [f"Output '{s.name}' has no recording." for s in session.outputs if s.name not in used]
-    passed = all(output.passed for output in outputs)
-    return Finding("passed" if passed else "failed", "", True, notes, runs.count, outputs)
+            start, used[name] = used[name], used[name] + len(np.atleast_1d(outputs[name]))
+            whole = len(runs) == 1 or not rows.shape
+            wanted[name] = np.asarray(rows[...] if whole else rows[start : used[name]])
+            left = len(rows) - used[name]
+            if len(runs) > 1 and (left < 0 or (left and index == len(runs) - 1)):
+                problem = f"the recording has {len(rows)} rows, for {runs.count} samples"
+                scores.tallies[name].fail(problem)
+        trial = Trial(batch.feeds, batch.feeds, index * max(runs.size, 1), batch.count, batch.size)
+        _add_run(scores, judge, trial, outputs, wanted)
+    found = finding_on_samples(
+        [tally.verdict(tolerances.get(name, limit)) for name, tally in scores.tallies.items()],
+        scores,
+        runs.count,
+    )
+    unrecorded = [spec.name for spec in session.outputs if spec.name not in recorded]
+    return replace(found, notes=[f"Output '{name}' has no recording." for name in unrecorded])
+
+
+def _add_run(
+    scores: Scores, judge: Judge | None, trial: Trial, actual: Tensors, recorded: Tensors
+) -> None:
+    parts = dict.fromkeys(recorded, Parts())
+    if judge is not None:
+        parts = judge.parts(trial.candidate)
+        actual = judge.settle(scores, trial, actual, recorded, parts)
+    for name, array in recorded.items():
+        # The graph is the one in question, and may have folded its joins into one layer.
+        own = replace(parts[name], mixed=parts[name].labels is None and not any(parts[name].floors))
+        scores.tallies[name].add(actual[name], array, trial.first, trial.count, trial.count, own)
 
 
 def _recorded(expected: SampleSource, session: Session, partial: bool) -> dict[str, LazyRows]:

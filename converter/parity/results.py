@@ -8,7 +8,8 @@ Answer = Literal["passed", "failed", "unproved"]
 
 @dataclass(frozen=True)
 class OutputParity:
-    """`error` is the worst sample's ‖candidate − reference‖₂ / ‖reference‖₂; NaN never passes."""
+    """`error` is the worst sample's ‖candidate − reference‖₂ over the reference's size, in the
+    worst `part` if the output has several. NaN never passes."""
 
     name: str
     passed: bool
@@ -18,6 +19,7 @@ class OutputParity:
     max_difference: float
     top1_agreement: float | None
     problem: str | None = None
+    part: str | None = None
 
 
 @dataclass(frozen=True)

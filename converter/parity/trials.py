@@ -1,5 +1,6 @@
 """The runs that a comparison is made of: the user's samples, or generated ones."""
 
+import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,13 +18,17 @@ from normfold.runtime.samples.generated import generate
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of both models, on samples `first` to `first + count`; `size` is as in a Batch."""
+    """One run of both models, on samples `first` to `first + count`; `size` is as in a Batch.
+
+    `expected` has the reference's outputs, if they are known already.
+    """
 
     reference: dict[str, Array]
     candidate: dict[str, Array]
     first: int
     count: int
     size: int
+    expected: Tensors | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Trials:
     batch: Callable[[int], Batch]
     failure: str | None = None
     """What the reference said, if it ran on none of the generated inputs."""
+    expected: Sequence[Tensors] = ()
 
     def __len__(self) -> int:
         return len(self.firsts)
@@ -44,7 +50,12 @@ class Trials:
     def __getitem__(self, index: int) -> Trial:
         batch = self.batch(index)
         feeds = self.interfaces.feeds(batch.feeds)
-        return Trial(*feeds, self.firsts[index], batch.count, batch.size)
+        expected = self.expected[index] if self.expected else None
+        return Trial(*feeds, self.firsts[index], batch.count, batch.size, expected)
+
+    def index_of(self, sample: int) -> int:
+        """The run that holds a sample."""
+        return bisect.bisect_right(self.firsts, sample) - 1
 
     def __iter__(self) -> Iterator[Trial]:
         return (self[index] for index in range(len(self)))
@@ -77,6 +88,7 @@ def make_trials(comparison: Comparison, size: int | None = None) -> Trials:
         return Trials(interfaces, False, runs.count, firsts, runs.batch)
 
     outcomes: list[str | None] = []
+    tried: list[tuple[Tensors, Tensors]] = []
 
     def attempt(feeds: Tensors) -> Tensors:
         try:
@@ -85,17 +97,20 @@ def make_trials(comparison: Comparison, size: int | None = None) -> Trials:
             outcomes.append(str(error).rstrip("."))
             raise
         outcomes.append(None)
+        tried.append((feeds, outputs))
         return outputs
 
     batches: list[Batch] = []
+    expected: list[Tensors] = []
     usual = usual_shapes(reference.model), usual_shapes(candidate.model)
     for chosen in shapes or [{}]:
         specs = [_to_generate(spec, other, chosen, usual) for spec, other in interfaces.inputs]
         for feeds in generate(specs, attempt):
             batches.append(replace(plan(session.inputs, feeds, None).batch(0), feeds=feeds))
+            expected.append(next(outputs for given, outputs in tried if given is feeds))
     counts = [batch.count for batch in batches]
     starts = [sum(counts[:index]) for index in range(len(counts))]
     failure = None
     if outcomes and all(outcomes):
         failure = f"The reference does not run on generated inputs. {outcomes[0]}"
-    return Trials(interfaces, True, sum(counts), starts, batches.__getitem__, failure)
+    return Trials(interfaces, True, sum(counts), starts, batches.__getitem__, failure, expected)
