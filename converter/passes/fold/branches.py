@@ -74,21 +74,13 @@ def _merge_sum(state: FoldState, root: ir.Node, seen: set[ir.Node]) -> int:
     if results:
         total, *others = results
         rest = [(a.value, a.negative) for a in terms if id(a) not in merged]
-        for index, (value, negative) in enumerate([(v, False) for v in others] + rest):
-            name, shape = f"{label(root)}.sum.{index}", _broadcast_shape(total, value)
-            kind = "Sub" if negative else "Add"
-            total = builder_before(root).op(kind, total, value, name=name, like=y)
-            total.shape = shape
+        build = builder_before(root, label(root))
+        build.inferring = True
+        for value, negative in [(v, False) for v in others] + rest:
+            total = build.op("Sub" if negative else "Add", total, value)
         total.shape = y.shape
         supersede(y, total)
     return saved
-
-
-def _broadcast_shape(a: ir.Value, b: ir.Value) -> ir.Shape:
-    rank = max(len(shape_of(a)), len(shape_of(b)))
-    one, other = ([*[1] * (rank - len(shape_of(v))), *shape_of(v)] for v in (a, b))
-    pairs = zip(one, other, strict=True)
-    return ir.Shape([q if p == 1 else p if q == 1 or p == q else None for p, q in pairs])
 
 
 def _mergeable_groups(state: FoldState, family: list[Term]) -> list[list[Term]]:

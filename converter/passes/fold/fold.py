@@ -25,7 +25,7 @@ from normfold.converter.passes.fold.search import (
 from normfold.converter.passes.fold.state import FoldState, only_reader
 from normfold.runtime.graph.edits import make_names_unique, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
-from normfold.runtime.graph.norms import norm_warnings, read_epsilon, stored_vectors
+from normfold.runtime.graph.norms import ROLES, norm_warnings
 from normfold.runtime.graph.source_names import remember_names, source_name
 from normfold.runtime.graph.values import label, op
 
@@ -107,8 +107,10 @@ def _find_norms(state: FoldState, graph: ir.Graph) -> list[_SourceNorm]:
                 found[nodes[0]] = _SourceNorm(nodes, name, neuron, spelling, [])
             spelt = []
             if scaler is not None and scaler.statistics is not None:
-                node = scaler.node
-                doubts = list(norm_warnings(stored_vectors(node), read_epsilon(node)))
+                node, stats = scaler.node, scaler.statistics
+                doubts = list(
+                    norm_warnings(dict(zip(ROLES, stats[:4], strict=True)), stats.epsilon)
+                )
                 found[node] = _SourceNorm([node], label(node), neuron, node.op_type, doubts)
     for node in graph:
         if op(node) == "BatchNormalization" and node not in found:

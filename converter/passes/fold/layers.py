@@ -155,7 +155,7 @@ def write_layer(layer: FoldedLayer) -> None:
         return
     set_inputs(node, inputs)
     if layer.offset.any():  # A MatMul has no bias of its own.
-        shift, y = layer.offset.reshape(-1, *[1] * layer.slot), node.outputs[0]
+        shift, y = layer.offset[:, None] if layer.slot else layer.offset, node.outputs[0]
         bias_value = add_constant(graph, f"{name}.bias", shift, layer.dtype)
         total = builder_after(y).op("Add", None, bias_value, name=f"{name}.add", like=y)
         takes_over(total, y)

@@ -213,7 +213,8 @@ def _describe(graph: ir.Graph, faults: Faults) -> list[Repair]:
     for node in graph.all_nodes():
         if node in faults and touches_floats(node):
             groups.setdefault(faults[node], []).append(source_name(node))
-    return [
-        Repair(names[0], "float32", reason, f"{len(names)} op{'s' * (len(names) > 1)} in float32")
-        for reason, names in groups.items()
-    ]
+    repairs = []
+    for reason, names in groups.items():
+        count = "1 op" if len(names) == 1 else f"{len(names)} ops"
+        repairs.append(Repair(names[0], "float32", reason, f"{count} in float32"))
+    return repairs

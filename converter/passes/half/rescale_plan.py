@@ -109,7 +109,7 @@ class _ChannelGroups:
     """Arrays with one entry a group; `of` gives the group of each channel of a tensor."""
 
     def __init__(self, traced: ChannelGraph, peaks: Peaks, references: ReferenceSizes) -> None:
-        self._flow, self._peaks = traced, peaks
+        self._traced, self._peaks = traced, peaks
         self.of = _tie_channels(traced)
         self.count = 1 + max(int(ids.max()) for ids in self.of.values())
         self.component = _tie_tensors(traced)
@@ -132,7 +132,7 @@ class _ChannelGroups:
     def peak_of(self, value: ir.Value) -> Array:
         """A layer's sum may be as large as its bias before the two cancel."""
         producer = value.producer()
-        layer = None if producer is None else self._flow.layers.get(producer)
+        layer = None if producer is None else self._traced.layers.get(producer)
         return self._peaks[value] if layer is None else np.maximum(self._peaks[value], layer.bias())
 
     def choose(self, troubled: Array) -> Array:
