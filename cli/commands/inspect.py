@@ -43,6 +43,9 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
         say(f"{title}:")
         for spec in specs:
             say(f"  {spec}{_remarks(spec)}")
+    for name, fits in report.preprocessing.items():
+        usual = " or ".join(f"{fit.name} ({fit.flags})" for fit in fits) or "none of the usual"
+        say(f"Preprocessing that fits the first norms of '{name}': {usual}")
     if report.classes is not None:
         say(f"Classes: {len(report.classes):,}")
     _show_ops(report)
@@ -51,7 +54,9 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
 
 
 def _remarks(spec: "TensorSpec") -> str:
-    image = "" if spec.image is None else f", image ({spec.image.layout})"
+    from normfold.converter.parity.pixels import describe_preprocessing
+
+    image = "" if spec.image is None else f", image ({describe_preprocessing(spec.image)})"
     return image + ("" if spec.alias is None else f", saved as {spec.alias}")
 
 

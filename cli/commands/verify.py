@@ -5,11 +5,24 @@ from typing import Any
 
 import click
 
-from normfold.cli.options.common import PATH, device_option, shape_option
+from normfold.cli.options.common import (
+    PATH,
+    device_option,
+    once_each,
+    shape_option,
+    verdict_options,
+)
 from normfold.cli.options.samples import sample_options
 from normfold.cli.show.parity import show_parity
 from normfold.cli.show.terminal import emit_json, json_option, progress, say
 from normfold.runtime.base.errors import NormfoldError
+
+
+def _pair(text: str) -> tuple[str, str]:
+    reference, _, candidate = text.partition("=")
+    if not (reference and candidate):
+        raise click.BadParameter(f"'{text}' is not two names, such as scores=Identity_1.")
+    return reference, candidate
 
 
 @click.command("verify")
@@ -18,8 +31,18 @@ from normfold.runtime.base.errors import NormfoldError
 @sample_options
 @click.option("--expected", type=PATH, help="Outputs recorded for --inputs, as the reference.")
 @click.option("--partial", is_flag=True, help="Let --expected cover only some of the outputs.")
-@click.option("--tolerance", type=float, help="[default: 1e-4 in float32, 2e-2 in float16]")
-@click.option("--layers", is_flag=True, help="Compare layer by layer, even if the outputs pass.")
+@verdict_options
+@click.option(
+    "--pair",
+    type=_pair,
+    multiple=True,
+    callback=once_each,
+    metavar="REFERENCE=CANDIDATE",
+    help="Two inputs or outputs that belong together.  [default: by name, else by value]",
+)
+@click.option("--classes", type=PATH, help="The true class names, one a line.")
+@click.option("--trust", is_flag=True, help="Load a .pt2 reference, which can run any code.")
+@click.option("--layers", is_flag=True, help="List the layers, with their float16 errors.")
 @click.option("--report", type=PATH, help="Also write an HTML page. Implies --layers.")
 @shape_option("The sizes of a generated input.")
 @device_option
@@ -44,12 +67,16 @@ def command(
         if report.suffix.lower() not in (".html", ".htm"):
             raise NormfoldError(f"Cannot write {report}: the name must end in .html.")
         check_output(
-            report, files_read([reference, candidate], [settings["inputs"], settings["expected"]])
+            report,
+            files_read(
+                [reference, candidate, settings["classes"]],
+                [settings["inputs"], settings["expected"]],
+            ),
         )
         layers |= candidate is not None
     with progress("Comparing") as advance:
         parity = verify(reference, candidate, layers=layers, progress=advance, **settings)
-    if not parity.checked:
+    if not (parity.checked or settings["strict"]):
         raise NormfoldError(f"Not checked. {parity.notes[0]}")
     if report is not None:
         from normfold.cli.show.report_page import write_report

@@ -75,3 +75,21 @@ device_option = click.option(
     show_default=True,
     help="Where to run; ane is the Neural Engine. A named device is used or refused.",
 )
+
+
+def _tolerance(text: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    return name, float(number)
+
+
+verdict_options = option_group(
+    click.option(
+        "--tolerance",
+        type=_tolerance,
+        multiple=True,
+        callback=once_each,
+        metavar="[OUTPUT=]X",
+        help="The limit on one output's error, or on all.  [default: 1e-4; 2e-2 in float16]",
+    ),
+    click.option("--strict", is_flag=True, help="Exit 1 also where a question is unproved."),
+)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from normfold.cli.options.common import PATH, option_group, shape_option
+from normfold.cli.options.common import PATH, option_group, shape_option, verdict_options
 from normfold.cli.options.interface import interface_options
 from normfold.cli.options.samples import sample_options
 from normfold.cli.show.terminal import json_option
@@ -33,6 +33,7 @@ output_options = option_group(
         default=True,
         help="Do not compare the saved file with the source.",
     ),
+    verdict_options,
     sample_options,
     interface_options,
     json_option,

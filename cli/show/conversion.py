@@ -48,7 +48,7 @@ def show_conversion(report: "ConversionReport") -> None:
         if (parity := output.parity) is None:
             say("  Parity: not checked")
         else:
-            show_parity(parity, "  ", "missed" if report.written else "FAILED")
+            show_parity(parity, "  ")
 
 
 def _show_changes(output: "OutputReport") -> None:

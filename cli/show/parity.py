@@ -17,11 +17,22 @@ def number(value: float) -> str:
     return f"{value:.1e}" if math.isfinite(value) else "-" if math.isnan(value) else "inf"
 
 
-def headline(parity: "Parity", failed: str = "FAILED") -> str:
+def headline(parity: "Parity") -> str:
     if not parity.checked:
         return "not checked"
     samples = count(parity.samples, "generated sample" if parity.generated_inputs else "sample")
-    return f"{'passed' if parity.passed else failed} on {samples} ({parity.engine})"
+    return f"{'passed' if parity.passed else 'FAILED'} on {samples} ({parity.engine})"
+
+
+def answers(parity: "Parity") -> list[tuple[str, str, str]]:
+    return [
+        (
+            question.title(),
+            answer.upper() if answer == "failed" else answer,
+            parity.reasons[question],
+        )
+        for question, answer in parity.questions.items()
+    ]
 
 
 def agreement(output: "OutputParity") -> str:
@@ -61,13 +72,15 @@ def _layers_to_show(layers: list["LayerParity"]) -> list["LayerParity"]:
     return [layer for layer in layers if layer in top]
 
 
-def show_parity(parity: "Parity", indent: str = "", failed: str = "FAILED") -> None:
-    say(f"{indent}Parity: {headline(parity, failed)}")
+def show_parity(parity: "Parity", indent: str = "") -> None:
+    say(f"{indent}Parity: {headline(parity)}")
+    for question, answer, reason in answers(parity):
+        say(f"{indent}  {question}: {answer}" + (f": {reason}" if reason else ""))
     outputs = sorted(parity.outputs, key=lambda output: output.passed)
     for output in outputs[:_MOST_OUTPUTS]:
-        say(f"{indent}  {_output_line(output)}")
+        say(f"{indent}    {_output_line(output)}")
     if len(outputs) > _MOST_OUTPUTS:
-        say(f"{indent}  and {count(len(outputs) - _MOST_OUTPUTS, 'more output')}")
+        say(f"{indent}    and {count(len(outputs) - _MOST_OUTPUTS, 'more output')}")
     if parity.layers:
         diverging = sum(layer.diverges for layer in parity.layers)
         say(f"{indent}Layers: {len(parity.layers)} compared, {diverging or 'none'} diverging")

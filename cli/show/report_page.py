@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from normfold.cli.show.parity import agreement, divergence_lines, headline, number
+from normfold.cli.show.parity import agreement, answers, divergence_lines, headline, number
 from normfold.cli.show.report_charts import error_chart, range_chart
 from normfold.cli.show.terminal import count, printable
 from normfold.converter.parity.results import Parity
@@ -19,6 +19,7 @@ def write_report(path: Path, parity: Parity, reference: Path, candidate: Path) -
     sections = [
         f"<p><code>{_text(candidate.name)}</code> against <code>{_text(reference.name)}</code>: "
         f"{_text(headline(parity))}.</p>",
+        _table("questions", ("Question", "Answer", "Why"), answers(parity)),
         *(f'<p class="faint">{_text(note)}</p>' for note in parity.notes),
         *_findings(parity),
         *_changes(candidate),

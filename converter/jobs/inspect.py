@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.parity.preprocessing import Fit, usual_fits
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.fold.fold import fold
 from normfold.converter.passes.fold.report import NormFate
@@ -21,7 +22,10 @@ from normfold.runtime.graph.values import weights
 
 @dataclass(frozen=True)
 class Inspection:
-    """Ops are counted by ONNX type, also for Core ML, subgraphs and functions included."""
+    """Ops are counted by ONNX type, also for Core ML, subgraphs and functions included.
+
+    `preprocessing` has, for each input that has norms to ask, the usual choices that fit them.
+    """
 
     path: Path
     format: str
@@ -35,6 +39,7 @@ class Inspection:
     norms: list[NormFate]
     merged_branches: int
     placement: Placement
+    preprocessing: dict[str, list[Fit]]
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
@@ -47,6 +52,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
     canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
     inputs, outputs = input_specs(model), output_specs(model)
     parameters = sum(tensor.size for tensor in weights(model))
+    fits = {spec.name: usual_fits(model, spec.name) for spec in inputs}
     report = fold(model)
     return Inspection(
         path,
@@ -61,6 +67,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         report.norms,
         report.merged_branches,
         saved or forecast_placement(model),
+        {name: found for name, found in fits.items() if found is not None},
     )
 
 

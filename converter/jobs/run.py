@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from normfold.converter.pipeline.outputs import files_read
+from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import check_output, staged
 from normfold.runtime.base.types import Array, Progress, Tensors
@@ -63,8 +64,9 @@ def run(
     if output is not None:
         check_output(output, files_read([path, classes], [inputs], [model]))
     session = engine.load(path, model, device, 0)
-    del model
     samples = read_samples(inputs, session.inputs, images)
+    check_image_files(model, samples, images)
+    del model
     runs, known, files = plan_runs(session, samples), names or session.classes, row_names(samples)
     report = RunReport(session.engine, session.emulated, runs.count, saved=output)
     with ExitStack() as stack:

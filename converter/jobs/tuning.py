@@ -8,9 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.options import by_input
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.passes import prepare
+from normfold.converter.pipeline.preprocessing import check_image_files, check_image_inputs
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.pipeline.settings import Settings
 from normfold.converter.sources.source import Source
@@ -67,11 +69,24 @@ class Tuning:
                 "are: they use no stored statistics, or lie inside a branch or loop."
             )
         specs = input_specs(self.model)
-        self.data = Dataset(specs, read_samples(inputs, specs, settings.images))
+        samples = read_samples(inputs, specs, settings.images)
+        self.warnings += check_image_files(self.model, samples, settings.images, settings.check)
+        self.warnings += check_image_inputs(self.model, settings.app, None, settings.check)
+        self.data = Dataset(specs, samples)
 
     def _plan(self, paths: Sequence[Path]) -> list[Output]:
         """A file that is not for an app keeps its norms, so that it can be tuned again."""
-        settings = replace(self._settings, images=None)  # The samples are preprocessed by then.
+        app = self._settings.app
+        # By the time of writing, the samples are preprocessed and the norms have accepted any
+        # default, which the tuned ones need not.
+        floats = {s.name for s in input_specs(self.model) if s.dtype.kind == "f"}
+        images = {
+            name: replace(image, scale=image.scale or 1 / 255) if name in floats else image
+            for name, image in by_input(
+                app.images, [s.name for s in input_specs(self.model)], "--image"
+            ).items()
+        }
+        settings = replace(self._settings, images=None, coreml=replace(app, images=images))
         return [
             output
             if output.target.for_apps
@@ -140,7 +155,7 @@ class Tuning:
         outputs = self._plan(paths or self.paths)
         half = uses_half(self.model) or any(output.half for output in outputs)
         samples = self._some_samples(RANGED_SAMPLES if half else CHECKED_SAMPLES)
-        report = export(Source(self.model.clone()), outputs, samples)
+        report = export(Source(self.model.clone()), outputs, samples, tuned=True)
         report.warnings[:0] = self.warnings
         return report
 

@@ -1,66 +1,94 @@
-"""Checking a saved model against another, or against recorded outputs."""
+"""`verify`: check a saved model against another, or against recorded outputs."""
 
-from normfold.converter.parity.compare import compare
-from normfold.converter.parity.comparison import Comparison, as_candidate, as_reference
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from normfold.converter.parity.compare import compare, verdict
+from normfold.converter.parity.comparison import (
+    Comparison,
+    Tolerance,
+    as_candidate,
+    as_reference,
+    resolve_tolerances,
+    shapes_to_try,
+)
+from normfold.converter.parity.interface_check import check_recorded_interface
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.recorded import replay
-from normfold.converter.parity.results import Parity
+from normfold.converter.parity.results import Finding, Parity
+from normfold.converter.pipeline.preprocessing import check_image_files
+from normfold.converter.sources.options import ImportOptions
+from normfold.converter.sources.source import open_source
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Progress
-from normfold.runtime.formats.table import read_model
-from normfold.runtime.graph.shapes import ShapeArgument, resolve_shapes
+from normfold.runtime.graph.shapes import ShapeArgument, as_shapes, resolve_shapes
+from normfold.runtime.samples.class_names import read_class_names
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 
+_NO_GRAPH = Finding("unproved", "a recording has no inside to compare", checked=False)
+
 
 def verify(
-    reference: StrPath,
+    reference: Any,
     candidate: StrPath | None = None,
     *,
     inputs: SampleSource | None = None,
     expected: SampleSource | None = None,
     partial: bool = False,
-    tolerance: float | None = None,
+    tolerance: Tolerance | None = None,
+    strict: bool = False,
+    pair: Mapping[str, str] | None = None,
+    classes: StrPath | Sequence[str] | Sequence[int] | None = None,
     layers: bool = False,
     shape: ShapeArgument | None = None,
     device: str = "auto",
     images: ImageOptions | None = None,
+    trust: bool = False,
+    example_inputs: Any = None,
     progress: Progress | None = None,
 ) -> Parity:
-    """Whether two model files compute the same thing; see `.passed`.
+    """Whether a saved model computes what the reference does; see `.passed` and `.questions`.
 
-    With `expected`, one model is compared with outputs recorded for `inputs`. With `layers`, and
-    whenever the outputs differ, the result names the first layer that diverges.
+    `reference` is a model file, a .pt2 with `trust`, or an `nn.Module` with `example_inputs`. With
+    `expected`, it is the only model, and is compared with outputs recorded for `inputs`. `pair`
+    gives the candidate's name for an input or output, and `classes` the true class names.
     """
-    if tolerance is not None and not 0 <= tolerance < float("inf"):
-        raise NormfoldError(f"The tolerance must be a number of at least 0, not {tolerance}.")
     if (candidate is None) == (expected is None):
         raise NormfoldError("Give two models, or one model with --inputs and --expected.")
-    tolerances = {} if tolerance is None else {"": tolerance}
+    names = read_class_names(Path(classes)) if isinstance(classes, str | os.PathLike) else classes
     if candidate is None:
         if inputs is None or expected is None:
             raise NormfoldError("--expected needs the --inputs that it was recorded for.")
-        if layers:
-            raise NormfoldError("--layers needs a reference model: a recording has no layers.")
-        subject = as_candidate(reference, device)
-        session, half = subject.session, subject.session.half
+        if layers or pair:
+            raise NormfoldError("--layers and --pair need a reference model, not a recording.")
+        session = as_candidate(reference, device).session
+        limits = resolve_tolerances(tolerance, session.outputs)
         samples = read_samples(inputs, session.inputs, images)
-        found = replay(session, samples, expected, half, tolerances, partial, progress)
-        run = (session.engine, session.emulated, found.samples, False)
-        return Parity(found.answer == "passed", True, *run, found.outputs, found.notes)
+        found = replay(session, samples, expected, session.half, limits, partial, progress)
+        return verdict(check_recorded_interface(session, names), _NO_GRAPH, found, session, strict)
 
-    ours, theirs = as_reference(read_model(reference)), as_candidate(candidate, device)
-    interfaces = match_interfaces(ours.model, theirs.model)
+    importing = ImportOptions(trust=trust, example_inputs=example_inputs)
+    ours = as_reference(open_source(reference, importing, as_shapes(shape)))
+    theirs = as_candidate(candidate, device)
+    interfaces = match_interfaces(ours.model, theirs.model, {"": images or ImageOptions()}, pair)
+    given = None if inputs is None else interfaces.read(inputs, images)
+    if given is not None and not interfaces.images:
+        check_image_files(ours.model, given, images)
     comparison = Comparison(
         ours,
         theirs,
         interfaces,
-        None if inputs is None else interfaces.read(inputs, images),
+        given,
         ours.session.half or theirs.session.half,
-        tolerances,
-        [resolve_shapes(shape, ours.session.inputs)],
+        resolve_tolerances(tolerance, ours.session.outputs),
+        shapes_to_try(theirs, interfaces, resolve_shapes(shape, ours.session.inputs)),
         layers,
         progress,
+        names,
+        strict,
     )
     return compare(comparison)

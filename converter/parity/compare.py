@@ -1,24 +1,45 @@
-"""The verdict on a candidate."""
+"""The verdict on a candidate: three questions, each passed, failed or unproved."""
+
+from dataclasses import replace
 
 from normfold.converter.parity.comparison import Comparison
+from normfold.converter.parity.interface_check import check_interface
+from normfold.converter.parity.output_pairing import pair_by_value
 from normfold.converter.parity.precision import check_precision
-from normfold.converter.parity.results import Parity
+from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation import check_translation
+from normfold.runtime.engines.session import Session
 
 
-def compare(comparison: Comparison) -> Parity:
-    precision = check_precision(comparison)
-    translation = check_translation(comparison, precision)
-    checked, session = precision.checked or translation.checked, comparison.candidate.session
+def compare(c: Comparison) -> Parity:
+    c = pair_by_value(c)
+    precision = check_precision(c)
+    translation = check_translation(c, precision)
+    interface = check_interface(c, translation)
+    parity = verdict(interface, translation, precision, c.candidate.session, c.strict)
+    diverges = c.layers and parity.first_divergence is not None
+    return replace(
+        parity, passed=parity.passed and not diverges, generated_inputs=c.samples is None
+    )
+
+
+def verdict(
+    interface: Finding, translation: Finding, precision: Finding, session: Session, strict: bool
+) -> Parity:
+    findings = {"interface": interface, "translation": translation, "precision": precision}
+    answers = {finding.answer for finding in findings.values()}
+    checked = precision.checked or translation.checked or "failed" in answers
     return Parity(
-        checked and "failed" not in (translation.answer, precision.answer),
+        checked and (answers == {"passed"} if strict else "failed" not in answers),
         checked,
         session.engine,
         session.emulated,
         precision.samples,
-        comparison.samples is None,
+        False,
         precision.outputs,
-        precision.notes + translation.notes,
+        precision.notes + translation.notes + interface.notes,
         translation.layers,
         translation.first_divergence,
+        {question: finding.answer for question, finding in findings.items()},
+        {question: finding.reason for question, finding in findings.items()},
     )

@@ -1,5 +1,6 @@
 """What a check is asked to compare."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +8,19 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfold.converter.parity.interfaces import Interfaces
+from normfold.converter.sources.source import Source
+from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.base.types import Progress, Samples
-from normfold.runtime.engines.session import Session, exact_session
+from normfold.runtime.base.types import REAL, Progress, Samples
+from normfold.runtime.engines.session import Session, exact_session, session_of
 from normfold.runtime.engines.table import engine_for
 from normfold.runtime.formats.table import read_model
+from normfold.runtime.graph.interface import TensorSpec
+from normfold.runtime.graph.shape_limits import input_limits, trial_shapes
 from normfold.runtime.graph.shapes import Shapes
+
+Tolerance = float | Mapping[str, float]
+"""One limit for all outputs, or limits by output name."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +31,11 @@ class Subject:
     session: Session
 
 
-def as_reference(model: ir.Model) -> Subject:
-    return Subject(model, exact_session(model, rounding=False))
+def as_reference(source: Source) -> Subject:
+    if source.reference is None:
+        return Subject(source.model, exact_session(source.model, rounding=False))
+    session = session_of(source.model, source.reference, "the source's own framework")
+    return Subject(source.model, session)
 
 
 def as_candidate(path: StrPath, device: str = "auto") -> Subject:
@@ -37,10 +48,11 @@ def as_candidate(path: StrPath, device: str = "auto") -> Subject:
 class Comparison:
     """Two models, and what the user has said about them.
 
-    `samples` are as the reference takes them. `half` says that either model stores or computes in
+    `samples` become feeds through `interfaces`. `half` says that either model stores or computes in
     float16. `tolerances` go by the reference's output, with "" for all others. `shapes` lists
     sizes of the reference's inputs that the candidate accepts, the usual one first. `layers` asks
-    for the figures of every layer.
+    for the figures of every layer. `classes` are the true class names. With `strict`, a question
+    that is unproved fails the verdict.
     """
 
     reference: Subject
@@ -52,3 +64,33 @@ class Comparison:
     shapes: Sequence[Shapes] = ()
     layers: bool = False
     progress: Progress | None = None
+    classes: Sequence[object] | None = None
+    strict: bool = False
+
+
+def shapes_to_try(candidate: Subject, interfaces: Interfaces, chosen: Shapes) -> list[Shapes]:
+    """Every kind of size that the candidate accepts, for the inputs whose size is not `chosen`."""
+    trials = trial_shapes(input_limits(candidate.model))
+    shapes = [{**interfaces.reference_shapes(trial), **chosen} for trial in trials]
+    return [shape for index, shape in enumerate(shapes) if shape not in shapes[:index]]
+
+
+def resolve_tolerances(
+    tolerance: Tolerance | None, outputs: Sequence[TensorSpec]
+) -> dict[str, float]:
+    """The user's limits under the outputs' own names, with "" for all others."""
+    given = (
+        {}
+        if tolerance is None
+        else tolerance
+        if isinstance(tolerance, Mapping)
+        else {"": tolerance}
+    )
+    names = {"": ""} | {name: spec.name for spec in outputs for name in (spec.alias, spec.name)}
+    for name, limit in given.items():
+        if not (isinstance(limit, REAL) and 0 <= limit < math.inf):
+            raise NormfoldError(f"The tolerance must be a number of at least 0, not {limit}.")
+        if name not in names:
+            known = ", ".join(f"'{spec.name}'" for spec in outputs)
+            raise NormfoldError(f"--tolerance names '{name}', but the outputs are {known}.")
+    return {names[name]: float(limit) for name, limit in given.items()}

@@ -76,7 +76,9 @@ class Finding:
 
 @dataclass(frozen=True)
 class Parity:
-    """`checked` is false where no input could be found to run; `passed` is then false too."""
+    """`questions` holds the answers on interface, translation and precision, and `reasons` what
+    each rests on. `passed` is true if none failed or, in a strict check, if all passed. It is false
+    too where no input could be found to run, and `checked` is false."""
 
     passed: bool
     checked: bool
@@ -88,6 +90,8 @@ class Parity:
     notes: list[str] = field(default_factory=list)
     layers: list[LayerParity] = field(default_factory=list)
     first_divergence: Divergence | None = None
+    questions: dict[str, Answer] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
 
     @property
     def error(self) -> float:

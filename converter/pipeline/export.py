@@ -1,21 +1,28 @@
 """From a source to checked files: all of them, or none."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
+from normfold.converter.parity.comparison import as_reference, resolve_tolerances
 from normfold.converter.parity.interfaces import match_interfaces
+from normfold.converter.parity.pixels import pixel_misfit, some_pictures
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.pipeline.check import Check, source_subject
+from normfold.converter.pipeline.check import check_saved
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.passes import prepare, transform_and_write
+from normfold.converter.pipeline.preprocessing import (
+    check_image_files,
+    check_image_inputs,
+    image_flags,
+)
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.sources.source import Source
 from normfold.runtime.base.files import staged_together
 from normfold.runtime.base.types import Progress, Samples
-from normfold.runtime.graph.interface import input_specs
+from normfold.runtime.graph.interface import output_specs
 from normfold.runtime.graph.shapes import as_shapes
-from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource
 
 
@@ -24,40 +31,59 @@ def export(
     outputs: Sequence[Output],
     inputs: SampleSource | None,
     progress: Progress | None = None,
+    tuned: bool = False,
 ) -> ConversionReport:
-    """Takes the source's model apart, so that weights are freed as they are replaced."""
+    """Takes the source's model apart, so that weights are freed as they are replaced.
+
+    A `tuned` model has just been fitted to `inputs`, so neither they nor its norms need be like
+    ordinary pictures.
+    """
     report, settings = ConversionReport(notes=list(source.notes)), outputs[0].settings
-    original = source.model.clone() if settings.check else None
+    resolve_tolerances(settings.tolerance, output_specs(source.model))
+    original = replace(source, model=source.model.clone()) if settings.check else None
     canonicalise(source.model, as_shapes(settings.shape))
     models = [source.model.clone() for _ in outputs]
-    source.model.graph.initializers.clear()  # Only its interface is still needed.
-
     for model, output in zip(models, outputs, strict=True):
         report.notes += [note for note in prepare(model, output) if note not in report.notes]
-    samples = None if inputs is None else _read(inputs, source.model, models, settings.images)
+    samples = _read_samples(source.model, models, outputs, inputs, tuned, report)
+    source.model.graph.initializers.clear()  # Only its interface is still needed.
 
     obsolete = [file for output in outputs for file in output.obsolete]
     with staged_together([output.path for output in outputs], obsolete) as drafts:
-        reference = None if original is None else source_subject(original, source)
-        for output, draft in zip(outputs, drafts, strict=True):
+        reference = None if original is None else as_reference(original)
+        for output, draft, given in zip(outputs, drafts, samples, strict=True):
             model = models.pop(0)
-            fed = samples and match_interfaces(source.model, model).for_candidate(samples)
-            spare = model.clone() if reference is not None and samples is None else None
+            fed = given and match_interfaces(source.model, model).as_taken(given, by_candidate=True)
             written, warnings = transform_and_write(model, output, draft, fed)
             report.outputs.append(written)
             report.warnings += warnings
             del model
             if reference is not None:
-                Check(reference, samples, output, progress, report).judge(written, draft, spare)
+                check_saved(reference, draft, output, given, report, progress)
     report.written = True
     return report
 
 
-def _read(
-    inputs: SampleSource, source: ir.Model, models: Sequence[ir.Model], images: ImageOptions | None
-) -> Samples:
-    """The samples as the source takes them."""
-    pictured = (model for model in models if any(spec.image for spec in input_specs(model)))
-    if (model := next(pictured, None)) is not None and images is not None:
-        images = ImageOptions(images.resize)  # The rest describes the model's own scaling.
-    return match_interfaces(source, model or source).read(inputs, images)
+def _read_samples(
+    source: ir.Model,
+    models: Sequence[ir.Model],
+    outputs: Sequence[Output],
+    inputs: SampleSource | None,
+    tuned: bool,
+    report: ConversionReport,
+) -> list[Samples | None]:
+    """The samples for each output, once the preprocessing of pictures has been judged."""
+    settings, for_apps = outputs[0].settings, [output.target.for_apps for output in outputs]
+    app = models[for_apps.index(True)] if any(for_apps) else source
+    interfaces = match_interfaces(source, app, image_flags(source, settings.app))
+    samples = None if inputs is None else interfaces.read(inputs, settings.images)
+    if not tuned:
+        report.warnings += check_image_inputs(source, settings.app, samples, settings.check)
+    if samples is None:
+        return [None for _ in outputs]
+    if not interfaces.images:
+        report.warnings += check_image_files(source, samples, settings.images, settings.check)
+    pictured = (spec for spec, _ in interfaces.inputs if spec.name in interfaces.images)
+    unlike = tuned and any(pixel_misfit(some_pictures(samples[s.name], s)) for s in pictured)
+    plain = interfaces.as_taken(samples, by_candidate=False)
+    return [plain if not for_app else None if unlike else samples for for_app in for_apps]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Literal, TypedDict, TypeVar
 
+from normfold.converter.parity.comparison import Tolerance
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.shapes import ShapeArgument
@@ -24,6 +25,8 @@ class Keywords(TypedDict, total=False):
     precision: Precision | None
     keep_norms: bool
     check: bool
+    strict: bool
+    tolerance: Tolerance | None
     coreml: CoreMLOptions | None
     images: ImageOptions | None
 
@@ -34,12 +37,16 @@ class Settings:
     precision: Precision | None = None
     keep_norms: bool = False
     check: bool = True
+    strict: bool = False
+    tolerance: Tolerance | None = None
     coreml: CoreMLOptions | None = None
     images: ImageOptions | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):
             raise NormfoldError(f"The precision is fp32 or fp16, not '{self.precision}'.")
+        if self.strict and not self.check:
+            raise NormfoldError("--strict is about the check, so it cannot go with --no-check.")
 
     @property
     def app(self) -> CoreMLOptions:

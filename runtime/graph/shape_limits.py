@@ -1,7 +1,8 @@
 """The sizes that a flexible input takes, where its format allows only some."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -14,6 +15,8 @@ BATCH = "batch"
 """The name of a first axis that the file leaves implied, and that so takes any size."""
 
 SHAPES_KEY = "normfold.shapes"
+
+_MAX_TRIAL_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,33 @@ def check_feeds(inputs: Sequence[ir.Value], feeds: Tensors) -> None:
                 )
 
 
+def input_limits(model: ir.Model) -> dict[str, ShapeLimits]:
+    """Of the inputs that have any, by name."""
+    limits = {str(value.name): shape_limits(value) for value in model.graph.inputs}
+    return {name: found for name, found in limits.items() if found is not None}
+
+
 def usual_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
     """The default shape of each flexible input."""
-    limits = {str(value.name): shape_limits(value) for value in model.graph.inputs}
-    return {name: tuple(found.default) for name, found in limits.items() if found is not None}
+    return {name: tuple(limits.default) for name, limits in input_limits(model).items()}
+
+
+def trial_shapes(limits: Mapping[str, ShapeLimits]) -> list[dict[str, tuple[int, ...]]]:
+    """Shapes of the flexible inputs that a check should run, the default first.
+
+    They are all the enumerated shapes, which several inputs pair by position, or a range's default
+    and ends. An upper end too large to run quickly gives way to twice the default.
+    """
+    listed = {name: own.choices or _ends(own) for name, own in limits.items()}
+    trials = [{name: tuple(own.default) for name, own in limits.items()}]
+    for index in range(max(map(len, listed.values()), default=0)):
+        trial = {name: tuple(shapes[index % len(shapes)]) for name, shapes in listed.items()}
+        trials += [] if trial in trials else [trial]
+    return trials
+
+
+def _ends(limits: ShapeLimits) -> list[list[int]]:
+    highs = [high if high >= 0 else _MAX_TRIAL_ELEMENTS + 1 for _, high in limits.ranges]
+    if math.prod(highs) > _MAX_TRIAL_ELEMENTS:
+        highs = [min(2 * size, high) for size, high in zip(limits.default, highs, strict=True)]
+    return [[max(low, 1) for low, _ in limits.ranges], highs]

@@ -27,7 +27,7 @@ def test_a_conversion_prints_its_summary_and_no_library_noise(tmp_path, fashion)
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert "6 of 6 folded" in result.stdout
-    assert len(result.stdout.splitlines()) < 8
+    assert len(result.stdout.splitlines()) < 10
 
 
 def test_every_public_name_loads():
@@ -78,7 +78,7 @@ def test_a_bug_of_ours_is_one_line_and_never_reads_as_failed_parity(monkeypatch,
 
     from normfold.cli.main import main
 
-    monkeypatch.setattr("normfold.converter.jobs.verify.read_model", lambda _: 1 / 0)
+    monkeypatch.setattr("normfold.converter.jobs.verify.open_source", lambda *_: 1 / 0)
     result = CliRunner().invoke(main, ["verify", str(fashion), str(fashion)])
     assert result.exit_code == 2
     assert len(result.stderr.splitlines()) == 1

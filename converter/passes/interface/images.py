@@ -23,14 +23,14 @@ def take_image(graph: ir.Graph, value: ir.Value, image: ImageInput) -> None:
             f"or [1, height, width, 3], but the input is {spec}."
         )
     channels = 1 if shape[1] == 1 else 3
-    if not {len(image.mean), len(image.std)} <= {1, channels}:
+    if not {len(image.shift), len(image.deviation)} <= {1, channels}:
         raise NormfoldError(
             f"--mean and --std take one number, or one for each of the {channels} in input {spec}."
         )
     assert value.dtype is not None
-    std = np.broadcast_to(image.std, channels)
+    std = np.broadcast_to(image.deviation, channels)
     usual = 1 / 255 if value.dtype.is_floating_point() else 1
-    scale, bias = (image.scale or usual) / std, -np.asarray(image.mean) / std + 0.0
+    scale, bias = (image.scale or usual) / std, -np.asarray(image.shift) / std + 0.0
     if usual == 1 and ((scale != 1).any() or bias.any()):
         raise NormfoldError(
             f"Input {spec} takes whole pixels; leave out --scale, --mean and --std."

@@ -13,7 +13,7 @@ from normfold.converter.passes.interface.options import (
 )
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.table import specification_version
-from normfold.runtime.graph.shape_limits import shape_limits
+from normfold.runtime.graph.shape_limits import input_limits
 
 
 def inherit(options: CoreMLOptions, source: ir.Model, fixed: Collection[str]) -> CoreMLOptions:
@@ -28,11 +28,7 @@ def inherit(options: CoreMLOptions, source: ir.Model, fixed: Collection[str]) ->
         options = replace(options, minimum_os=next(systems, None))
     if options.enumerated or options.ranges:
         return options
-    limits = {
-        str(value.name): found
-        for value in source.graph.inputs
-        if value.name not in fixed and (found := shape_limits(value)) is not None
-    }
+    limits = {name: own for name, own in input_limits(source).items() if name not in fixed}
     # The older format allows what a package does not, such as a range with no end. Such an input
     # is fixed at its default, with a note.
     with contextlib.suppress(NormfoldError):

@@ -16,7 +16,6 @@ SPECIFICATION_VERSIONS = {
 DEFAULT_OS = "iOS16"
 MAX_ENUMERATED_SHAPES = 128
 _MAX_SIZE = 2**31 - 1
-_MAX_TRIAL_ELEMENTS = 2**22
 
 T = TypeVar("T")
 
@@ -27,12 +26,12 @@ class ImageInput:
 
     `mean` and `std` hold one number, or one a channel in the order of `color`. An input with one
     channel is greyscale whatever `color` says. `scale` defaults to 1/255, or to 1 for a network
-    that takes integers.
+    that takes integers. With none of the three, the network's first norms must confirm that.
     """
 
     scale: float | None = None
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
     color: Literal["RGB", "BGR"] = "RGB"
 
     def __post_init__(self) -> None:
@@ -41,10 +40,18 @@ class ImageInput:
         for name in ("mean", "std"):
             if isinstance(number := getattr(self, name), numbers.Real):
                 object.__setattr__(self, name, (number,))
-        if not all(map(math.isfinite, (self.scale or 0, *self.mean, *self.std))):
+        if not all(map(math.isfinite, (self.scale or 0, *self.shift, *self.deviation))):
             raise NormfoldError("An image's scale, mean and std must be finite.")
-        if 0 in (self.scale, *self.std):
+        if 0 in (self.scale, *self.deviation):
             raise NormfoldError("An image's scale and std cannot be 0.")
+
+    @property
+    def shift(self) -> Sequence[float]:
+        return (0.0,) if self.mean is None else self.mean
+
+    @property
+    def deviation(self) -> Sequence[float]:
+        return (1.0,) if self.std is None else self.std
 
 
 @dataclass(frozen=True)
@@ -144,29 +151,6 @@ class CoreMLOptions:
             sizes = zip(*shapes, strict=True)
             bounds[name] = [SizeRange(min(axis), max(axis), axis[0]) for axis in sizes]
         return bounds
-
-    def trial_shapes(self, inputs: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
-        """Shapes of the flexible inputs that a check should run, the default first.
-
-        They are all the enumerated shapes, or a range's default and ends. An upper end too large
-        to run quickly gives way to twice the default.
-        """
-        if enumerated := self.enumerated_shapes(inputs):
-            rows = zip(*enumerated.values(), strict=True)
-            return [dict(zip(enumerated, row, strict=True)) for row in rows]
-        bounds = self.size_ranges(inputs)
-        usual, low, high, double = (
-            {name: tuple(map(pick, shape)) for name, shape in bounds.items()}
-            for pick in (
-                lambda size: size.usual,
-                lambda size: size.low,
-                lambda size: size.high,
-                lambda size: min(2 * size.usual, size.high),
-            )
-        )
-        quick = all(math.prod(shape) <= _MAX_TRIAL_ELEMENTS for shape in high.values())
-        trials = [usual, low, high if quick else double]
-        return [trial for index, trial in enumerate(trials) if trial not in trials[:index]]
 
 
 def _class_list(classes: Sequence[Any]) -> list[str] | list[int]:

@@ -21,7 +21,7 @@ from normfold.runtime.graph.interface import (
     format_shape,
     input_specs,
 )
-from normfold.runtime.graph.shape_limits import usual_shapes
+from normfold.runtime.graph.shape_limits import ShapeLimits, trial_shapes, usual_shapes
 
 _GROWTH = 2**28
 """Bytes that one constant may grow by: a table is better stored than computed on a phone."""
@@ -72,8 +72,16 @@ def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> li
 
     A range may have gaps, as where a U-Net needs a multiple of 32.
     """
-    notes = []
-    for index, shapes in enumerate(options.trial_shapes(names)):
+    choices, notes = options.enumerated_shapes(names), []
+    limits = {
+        name: ShapeLimits(
+            [size.usual for size in sizes],
+            [list(shape) for shape in choices.get(name, ())],
+            [[size.low, size.high] for size in sizes],
+        )
+        for name, sizes in options.size_ranges(names).items()
+    }
+    for index, shapes in enumerate(trial_shapes(limits)):
         try:
             canonicalise(model.clone(), shapes)
         except ShapeError as error:

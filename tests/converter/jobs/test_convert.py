@@ -72,13 +72,8 @@ def no_repairs(monkeypatch):
     monkeypatch.setattr(pipeline, "narrow", lambda model, _, *rest: right(model, None, *rest))
 
 
-def test_a_float16_miss_on_noise_warns_but_fails_verify_and_real_inputs(tmp_path, cli, no_repairs):
-    source, out = save_text(tmp_path / "m.onnx", TOUCHY), tmp_path / "m.mlpackage"
-    result = cli("convert", source, "-o", out)
-    assert result.exit_code == 0
-    assert "--inputs" in result.stderr
-    assert cli("verify", source, out).exit_code == 1
-
+def test_a_float16_miss_writes_none_of_the_outputs(tmp_path, cli, no_repairs):
+    source = save_text(tmp_path / "m.onnx", TOUCHY)
     np.save(tmp_path / "x.npy", X.ravel()[:64])
     both = "-o", tmp_path / "a.onnx", "-o", tmp_path / "b.mlpackage"
     assert cli("convert", source, *both, "--inputs", tmp_path / "x.npy").exit_code == 1

@@ -94,13 +94,15 @@ def test_a_network_that_takes_bytes_gets_its_pixels_unscaled(convert, cli):
 def test_one_of_several_inputs_can_be_an_image(convert):
     model = network(more_inputs=", float[2] other")
     assert "tell --image" in convert(model, "--image", exit_code=2)
-    inputs = convert(model, "--image-input", "x").description.input
+    inputs = convert(model, "--image-input", "x", "--scale", "1/255").description.input
     assert [f.type.WhichOneof("Type") for f in inputs] == ["imageType", "multiArrayType"]
 
 
 def test_a_classifier_names_its_classes(convert, cli):
     model = network()
-    described = convert(model, "--image", "--classes", "classes.txt").description
+    described = convert(
+        model, "--image", "--scale", "1/255", "--classes", "classes.txt"
+    ).description
     assert described.predictedFeatureName == "classLabel"
     assert described.predictedProbabilitiesName == "classLabel_probs"
     assert {f.name: f.type.WhichOneof("Type") for f in described.output} == {
@@ -111,7 +113,7 @@ def test_a_classifier_names_its_classes(convert, cli):
     [expected] = oracle(model, {"x": np.float32(photo().transpose(0, 3, 1, 2) / 255)})
     [row] = run_package(cli, "photo.png")[1]["top"]
     assert row["classes"][0]["name"] == CLASSES[expected.argmax()]
-    assert cli("verify", "m.onnx", "m.mlpackage").exit_code == 0
+    assert cli("verify", "m.onnx", "m.mlpackage", "--scale", "1/255").exit_code == 0
 
 
 def test_classify_is_the_last_op_even_with_an_unused_input(convert, tmp_path):
@@ -181,7 +183,7 @@ def test_classes_may_be_an_array_of_numbers(tmp_path):
 )  # fmt: skip
 def test_a_channels_last_image_of_flexible_size(convert, cli, flags):
     model = network("n,h,w,3", last=True)
-    spec = convert(model, "--image", "--classes", "classes.txt", *flags.split())
+    spec = convert(model, "--image", "--scale", "1/255", "--classes", "classes.txt", *flags.split())
     image = spec.description.input[0].type.imageType
     assert (image.height, image.width) == (8, 10)
     [expected] = oracle(model, {"x": np.float32(photo(12, 6) / 255)})
@@ -202,7 +204,7 @@ def test_the_sources_metadata_is_kept(convert):
     model.doc_string, model.model_version = "Tells animals apart", 3
     model.graph.input[0].doc_string, model.graph.output[0].doc_string = "A photo", "Chances"
     onnx.helper.set_model_props(model, {"author": "Ada", "license": "MIT", "stride": "32"})
-    described = convert(model, "--image").description
+    described = convert(model, "--image", "--scale", "1/255").description
     kept = described.metadata
     assert (kept.shortDescription, kept.versionString) == ("Tells animals apart", "3")
     assert (kept.author, kept.license, kept.userDefined["stride"]) == ("Ada", "MIT", "32")
