@@ -5,7 +5,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 export UV_PROJECT_ENVIRONMENT=.venv-gpu
-uv sync --locked --inexact --extra gpu --extra cuda --extra torch || exit 1
+uv sync --locked --inexact --group dev --extra gpu --extra cuda --extra torch || exit 1
 python=.venv-gpu/bin/python
 suite=(-m pytest -q tests/runtime/layer)
 failed=0

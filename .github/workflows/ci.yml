@@ -36,4 +36,4 @@ jobs:
       - run: uv sync --locked
       - run: uv run normfold devices
       - name: Compare Apple's runtime with the emulation
-        run: uv run pytest tests/runtime/engines/coreml/test_on_a_mac.py -rs
+        run: uv run --group dev pytest tests/runtime/engines/coreml/test_on_a_mac.py -rs
