@@ -25,13 +25,12 @@ from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
 from normfold.runtime.graph.interface import class_names, input_specs
 from normfold.runtime.graph.shapes import as_shapes
-from normfold.runtime.graph.values import constant, initializer_to_input, label
+from normfold.runtime.graph.values import constant, initializer_to_input, label, operands
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.samples.rows import LazyRows
 from normfold.runtime.training.buffers import return_freed_memory
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.parameters import is_norm, own_norms, own_weights, store
-from normfold.runtime.training.tape import operands
 
 CHECKED_SAMPLES = 16
 RANGED_SAMPLES = 256

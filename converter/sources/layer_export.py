@@ -55,8 +55,7 @@ def norm_model(
     constants = [build.constant(v.astype(np.float32), f"{name}.{k}") for k, v in arrays.items()]
     normalised = ir.Value(name=build.unique(f"{name}.out"))
     build.node("BatchNormalization", [y, *constants], [normalised], name, epsilon=weights.epsilon)
-    nodes, y = neuron.to_onnx(graph, normalised, f"{name}.{neuron.name}")
-    graph.extend(nodes)
+    y = neuron.to_onnx(build, normalised)
 
     if unbatched:
         y = build.op("Squeeze", y, [0], like=x)

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.values import add_constant
+from normfold.runtime.graph.builder import Builder
 
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "choose": np.where,  # choose(condition, if true, if false)
@@ -274,30 +274,18 @@ class Neuron:
         a, b, c = self.coefficients()
         return evaluate(text, x, _along(a, axis, x.ndim), b, c)
 
-    def to_onnx(
-        self, graph: ir.Graph, x: ir.Value, name: str, axis: int = 1
-    ) -> tuple[list[ir.Node], ir.Value]:
-        """The nodes that apply the neuron to x, for the caller to insert, and their result.
-
-        Constants are added to the graph, and all names start with `name`. x needs a dtype and,
-        for PReLU, a rank. A neuron that changes nothing gives no nodes and x itself.
-        """
+    def to_onnx(self, build: Builder, x: ir.Value, axis: int = 1) -> ir.Value:
+        """Apply the neuron to x, which needs a dtype and, for PReLU, a rank."""
         a, b, c = self.coefficients()
         if np.size(a) > 1:
             assert x.shape is not None
             a = _along(a, axis, len(x.shape))
-        nodes, y = [], x
-        for index, step in enumerate(NEURONS[self.name].onnx(a, b, c)):
-            stem = f"{name}.{index}.{step.op}"
-            operands = [
-                x if operand is INPUT else add_constant(graph, f"{stem}.{slot}", operand, x.dtype)
-                for slot, operand in enumerate(step.operands)
-            ]
-            nodes.append(ir.node(step.op, [y, *operands], step.attributes, name=stem))
-            y = nodes[-1].outputs[0]
-            y.name, y.type = f"{stem}.out", x.type
-            y.shape = None if x.shape is None else x.shape.copy()
-        return nodes, y
+        assert x.dtype is not None
+        y, dtype = x, x.dtype.numpy()
+        for step in NEURONS[self.name].onnx(a, b, c):
+            operands = [x if v is INPUT else np.asarray(v, dtype) for v in step.operands]
+            y = build.op(step.op, y, *operands, like=x, **step.attributes)
+        return y
 
     def to_coreml(self, mb: Any, x: Any, dtype: type[np.floating[Any]]) -> Any:
         """Apply the neuron to a MIL variable of that dtype.

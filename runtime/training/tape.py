@@ -10,7 +10,6 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import Builder, Operand, Tensor
 from normfold.runtime.graph.values import constant, fixed_shape, label, operand
-from normfold.runtime.graph.values import operands as operands
 
 Grads = tuple[ir.Value | None, ...]
 """One for each leading input; None where it is zero or not wanted."""

@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.neurons import NEURONS
-from normfold.runtime.graph.values import label
 
 _WORTH_IT = ("gelu", "hard_sigmoid", "hard_swish", "relu", "relun", "silu")
 """The others are one op amid scales and shifts, which folding deals with."""
@@ -21,6 +21,4 @@ def respell_neurons(graph: ir.Graph) -> None:
             continue
         form = NEURONS[neuron.name].onnx(*neuron.coefficients())
         if [step.op for step in form] != [node.op_type for node in match.nodes]:
-            nodes, y = neuron.to_onnx(graph, x, label(match.nodes[-1]))
-            match.nodes[-1].prepend(nodes)
-            supersede(match.output, y)
+            supersede(match.output, neuron.to_onnx(builder_before(match.nodes[-1]), x))

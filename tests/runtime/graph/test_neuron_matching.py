@@ -3,6 +3,7 @@ import onnx_ir as ir
 import pytest
 from folding import assert_close, feeds_for, folded, parse, run
 
+from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.neurons import NEURONS, Neuron
 
@@ -75,8 +76,7 @@ def test_each_neuron_is_found_in_its_own_onnx_form(name):
     values = {"a": [0.25, 0.5, 2] if name == "prelu" else 0.25, "b": 1.5, "c": 2.0}
     neuron = Neuron(name, **{key: values[key] for key in NEURONS[name].defaults})
     x = ir.val("x", ir.DataType.FLOAT, [2, 3])
-    nodes, y = neuron.to_onnx(holder := ir.Graph([x], [], nodes=[]), x, "f")
-    holder.extend(nodes)
+    y = neuron.to_onnx(Builder(ir.Graph([x], [], nodes=[]), "f"), x)
     match, numbers = match_neuron(x), np.linspace(-4, 7, 12).reshape(4, 3)
     assert (match.neuron.name, match.output) == (name, y)
     assert_close(match.neuron(numbers), neuron(numbers), 1e-6)

@@ -12,7 +12,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
 from normfold.runtime.layer.kernels.cpu.formulas import LANES
 from normfold.runtime.layer.kernels.cpu.lanes import NEURON_CODES
-from normfold.runtime.layer.kernels.cpu.plan import Plan, plan
+from normfold.runtime.layer.kernels.cpu.plan import TaskPlan, plan
 from normfold.runtime.layer.kernels.cpu.sweeps import SUM_ROWS
 from normfold.runtime.layer.kernels.cpu.tasks import (
     ADD,
@@ -117,7 +117,7 @@ class CpuKernels(HostKernels):
     def _run(
         self,
         flags: int,
-        cut: Plan,
+        cut: TaskPlan,
         facts: Array,
         norm: Norm | None,
         x: Array,
@@ -155,7 +155,7 @@ class CpuKernels(HostKernels):
             time.sleep(1e-4)
 
 
-def _facts(cut: Plan, norm: Norm | None, by: Moments | None, reduces: bool = True) -> Array:
+def _facts(cut: TaskPlan, norm: Norm | None, by: Moments | None, reduces: bool = True) -> Array:
     rows = PIECES + (SUM_ROWS * cut.pieces if reduces and cut.pieces > 1 else 0)
     padded = np.zeros((rows, cut.channels + LANES))  # Whole vectors are read from any column.
     facts = padded[:, : cut.channels]
@@ -167,12 +167,12 @@ def _facts(cut: Plan, norm: Norm | None, by: Moments | None, reduces: bool = Tru
     return padded
 
 
-def _by_piece(cut: Plan, facts: Array) -> Array:
+def _by_piece(cut: TaskPlan, facts: Array) -> Array:
     return facts[PIECES:, : cut.channels].reshape(cut.pieces, SUM_ROWS, cut.channels)
 
 
 @np.errstate(all="ignore")
-def _moments(cut: Plan, facts: Array) -> Moments:
+def _moments(cut: TaskPlan, facts: Array) -> Moments:
     if cut.pieces == 1:
         return Moments(*facts[MEAN : MEAN + 2, : cut.channels].copy())
     means, variances, _ = _by_piece(cut, facts).transpose(1, 0, 2)
@@ -183,7 +183,7 @@ def _moments(cut: Plan, facts: Array) -> Moments:
 
 
 @functools.lru_cache(maxsize=64)
-def _shares(cut: Plan) -> Array:
+def _shares(cut: TaskPlan) -> Array:
     """The share of a channel's values in each piece, as a column."""
     rows, runs = (
         np.minimum(part, whole - np.arange(0, whole, part)) / whole

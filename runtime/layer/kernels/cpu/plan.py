@@ -24,7 +24,7 @@ DEPTH = 4
 """The rows that are walked side by side. More would defeat the processor's own prefetcher."""
 
 
-class Plan(NamedTuple):
+class TaskPlan(NamedTuple):
     """A piece is `rows` indices of the outer axis by `run` of the inner one.
 
     A tile is a piece of `tile` channels, and is walked in one of three ways:
@@ -58,7 +58,7 @@ def _even_part(total: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
+def plan(layout: Layout, itemsize: int, two_passes: bool) -> TaskPlan:
     outer, channels, inner = layout
     task, row = _TASK_BYTES // itemsize, channels * inner
     repeat = math.lcm(row, LANES)
@@ -84,4 +84,4 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> Plan:
     group = tile * max(task // (rows * tile * run), neighbours, 1)
     tasks = pieces * _ceil(channels, group)
     ahead = max(_AHEAD, DEPTH * period) if period else DEPTH * row
-    return Plan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, ahead)
+    return TaskPlan(outer, channels, inner, tile, period, group, rows, run, pieces, tasks, ahead)

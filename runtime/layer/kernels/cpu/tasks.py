@@ -30,7 +30,7 @@ from normfold.runtime.layer.kernels.cpu.channels import (
 )
 from normfold.runtime.layer.kernels.cpu.formulas import LANES
 from normfold.runtime.layer.kernels.cpu.lanes import aligned, fetch_add, peek, pointer
-from normfold.runtime.layer.kernels.cpu.plan import Plan
+from normfold.runtime.layer.kernels.cpu.plan import TaskPlan
 from normfold.runtime.layer.kernels.cpu.sweeps import (
     GRADIENT,
     MOMENTS,
@@ -55,7 +55,7 @@ CLAIMED, DONE = range(2)
 @internal
 def _run_tile(
     job: Job,
-    plan: Plan,
+    plan: TaskPlan,
     channels: Channels,
     tile: Tile,
     flags: int,
@@ -100,7 +100,7 @@ def _run_tasks(
     patience: int,
 ) -> bool:
     """Whether all tasks are done, after looking up to `patience` times for those of others."""
-    plan = Plan(*sizes)
+    plan = TaskPlan(*sizes)
     stride, runs = plan.channels * plan.inner, (plan.inner + plan.run - 1) // plan.run
     pitch = ((plan.period or plan.tile * plan.inner) // LANES + 3) * LANES
     spread = min(plan.inner, plan.period) if plan.tile == 1 and plan.period else plan.inner
@@ -172,7 +172,7 @@ def compiled(stored: np.dtype[Any], working: np.dtype[Any]) -> Any:
     element = numba.from_dtype(stored)
     source = types.Array(element, 1, "C", readonly=True)
     arrays = element[::1], types.float64[:, ::1], numba.from_dtype(working)[::1], types.int64[::1]
-    whole, sizes = types.int64, types.UniTuple(types.int64, len(Plan._fields))
+    whole, sizes = types.int64, types.UniTuple(types.int64, len(TaskPlan._fields))
     signature = (source, source, *arrays, sizes, whole, whole, types.float64, whole, whole)
     # The name picks the cache's file. Processes that fill one file with two types can mix them up.
     function = FunctionType(_run_tasks.__code__, globals())
