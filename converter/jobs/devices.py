@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from normfold.runtime.base.devices import DEVICES
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines import gpu_adapter
 from normfold.runtime.engines.table import ENGINES
 from normfold.runtime.formats.table import FORMATS
-from normfold.runtime.layer.kernels.gpu import cuda, webgpu
+from normfold.runtime.layer.kernels.gpu import cuda
 from normfold.runtime.layer.kernels.protocol import kernels_for
 
 
@@ -40,4 +41,4 @@ def _for_layer(device: str) -> str:
     kernels_for(device)  # Hardware that is there may still refuse to open.
     if device == "cuda":
         return f"CUDA kernels on {cuda.describe()}"
-    return f"WGSL kernels on {webgpu.describe(webgpu.find_adapter())}"
+    return f"WGSL kernels on {gpu_adapter.describe(gpu_adapter.find_adapter())}"

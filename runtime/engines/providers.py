@@ -18,10 +18,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines import gpu_adapter
 from normfold.runtime.engines.ort import open_session, reason, session_options
 from normfold.runtime.formats.onnx.read import read_onnx
 from normfold.runtime.graph.dtypes import uses_half
-from normfold.runtime.layer.kernels.gpu import webgpu
 
 _CPU = "CPUExecutionProvider"
 _CORE_ML = "CoreMLExecutionProvider"
@@ -99,7 +99,7 @@ def _gpu(model: ir.Model | Path) -> _Provider:
     # The provider lists graphics cards, but takes whichever adapter has a driver.
     software = devices[0].device.type == ort.OrtHardwareDeviceType.CPU
     with contextlib.suppress(NormfoldError):
-        software = software or webgpu.is_software(webgpu.find_adapter())
+        software = software or gpu_adapter.is_software(gpu_adapter.find_adapter())
     label = "WebGPU provider" + (" on a software adapter" if software else "")
     needs = "a GPU with a recent Vulkan or Direct3D 12 driver"
     return _Provider(devices[0].ep_name, label, {}, needs, devices[0])

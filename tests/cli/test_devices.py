@@ -14,8 +14,8 @@ import pytest
 from layer_devices import lacking, require
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines import gpu_adapter
 from normfold.runtime.engines import providers as devices
-from normfold.runtime.layer.kernels.gpu import webgpu
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has other providers")
 
@@ -61,7 +61,7 @@ def test_every_use_of_every_device_is_listed_with_a_reason(cli, no_cuda_provider
 @pytest.mark.parametrize(("kind", "software"), [("CPU", True), ("DiscreteGPU", False)])
 def test_a_software_adapter_is_reported_as_one(cli, kind, software, monkeypatch):
     require("gpu")
-    adapter = webgpu.find_adapter()
+    adapter = gpu_adapter.find_adapter()
     monkeypatch.setitem(adapter.info, "adapter_type", kind)
 
     row = listed(cli)["gpu", "BatchNorm layer"]
@@ -74,7 +74,7 @@ def test_a_software_adapter_is_reported_as_one(cli, kind, software, monkeypatch)
 def test_a_missing_wgpu_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
     with pytest.raises(NormfoldError, match=r"normfold\[gpu\]"):
-        webgpu.find_adapter.__wrapped__()
+        gpu_adapter.find_adapter.__wrapped__()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
-"""The wgpu adapter, its buffers, and the command buffer that launches are recorded into."""
+"""A wgpu device, its buffers, and the command buffer that launches are recorded into."""
 
-import functools
 import threading
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
+from normfold.runtime.engines.gpu_adapter import describe
 from normfold.runtime.layer.kernels.gpu.arrays import MemoryPool
 from normfold.runtime.layer.kernels.gpu.plan import divide_up
 from normfold.runtime.layer.kernels.gpu.sources import GRID_WIDTH
@@ -23,32 +23,6 @@ _MOST_IDLE_BYTES = 1 << 30
 _MOST_BIND_GROUPS = 1024
 _FIRST_HEAP_BYTES = 1 << 20
 _STORAGE = "STORAGE | COPY_SRC | COPY_DST"
-_APIS = {"D3D12": "Direct3D 12"}
-
-
-@functools.cache
-def find_adapter() -> Any:
-    try:
-        import wgpu
-    except ImportError as error:
-        raise NormfoldError("wgpu is missing: pip install 'normfold[gpu]'.") from error
-    try:
-        return wgpu.gpu.request_adapter_sync(power_preference="high-performance")
-    except (RuntimeError, ValueError) as error:
-        raise NormfoldError(
-            "wgpu finds no Metal, Vulkan or Direct3D 12 adapter. Install the GPU's driver or, "
-            "for a software adapter on Debian, mesa-vulkan-drivers and libvulkan1."
-        ) from error
-
-
-def is_software(adapter: Any) -> bool:
-    return bool(adapter.info["adapter_type"] == "CPU")
-
-
-def describe(adapter: Any) -> str:
-    api = _APIS.get(adapter.info["backend_type"], adapter.info["backend_type"])
-    kind = ", a software adapter that runs on the CPU" if is_software(adapter) else ""
-    return f"{adapter.info['device']} through {api}{kind}"
 
 
 class Recorder:

@@ -8,6 +8,7 @@ from layer_devices import require
 from norm_cases import assert_close, make_data, make_layer
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.engines import gpu_adapter
 from normfold.runtime.layer.kernels.gpu import webgpu, wgsl
 from normfold.runtime.layer.kernels.gpu.wgsl import GpuArray
 from normfold.runtime.layer.layer import BatchNorm
@@ -101,7 +102,7 @@ def test_recorded_work_and_weights_survive_the_heap_growing(kernels):
 
 def test_the_kernels_need_no_optional_feature_and_only_webgpus_default_limits():
     """Every Metal, Vulkan and Direct3D 12 adapter has these."""
-    adapter = webgpu.find_adapter()
+    adapter = gpu_adapter.find_adapter()
     defaults = {
         "max-storage-buffer-binding-size": 128 << 20,
         "max-buffer-size": 256 << 20,
