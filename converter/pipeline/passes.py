@@ -20,10 +20,12 @@ from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.dtypes import HALVES, TO_FLOAT32, dtypes, retype
 from normfold.runtime.graph.edits import make_names_unique
+from normfold.runtime.graph.source_names import remember_names
 
 
 def prepare(model: ir.Model, output: Output) -> list[str]:
     """The quick passes, which refuse all that can be refused. Returns notes for the user."""
+    remember_names(model)
     if output.target.for_apps or output.settings.precision == "fp32":
         remember_float32_ops(model)
         retype(model, TO_FLOAT32)

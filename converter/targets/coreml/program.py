@@ -19,7 +19,8 @@ from normfold.runtime.formats.coreml import apple
 from normfold.runtime.graph import values
 from normfold.runtime.graph.interface import ALIAS_KEY, TensorSpec, describe
 from normfold.runtime.graph.neuron_matching import match_neuron
-from normfold.runtime.graph.values import constant, label
+from normfold.runtime.graph.source_names import source_name
+from normfold.runtime.graph.values import constant
 
 _NATIVE_NEURONS = ("silu", "gelu", "hard_swish", "hard_sigmoid", "relun", "relu", "softsign")
 """Neurons that exporters spell in several nodes, and that Core ML runs as one or two ops."""
@@ -154,7 +155,7 @@ def _lower_graph(graph: ir.Graph, variables: dict[ir.Value, Var]) -> None:
         except (Unsupported, AssertionError, LookupError, NotImplementedError, ValueError) as error:
             reason = " ".join(str(error).split()).rstrip(".")
             raise NormfoldError(
-                f"Cannot write {node.op_type} node '{label(node)}' to Core ML: {reason}. "
+                f"Cannot write {node.op_type} node '{source_name(node)}' to Core ML: {reason}. "
                 "Convert to .onnx, which keeps the node as it is."
             ) from error
         variables.update(results)
