@@ -7,7 +7,7 @@ from normfold.converter.parity.interface_check import check_interface
 from normfold.converter.parity.output_pairing import pair_by_value
 from normfold.converter.parity.precision import check_precision
 from normfold.converter.parity.results import Finding, Parity
-from normfold.converter.parity.translation import check_translation
+from normfold.converter.parity.translation.check import check_translation
 from normfold.runtime.engines.session import Session
 
 

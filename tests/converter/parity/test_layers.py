@@ -77,11 +77,10 @@ def test_another_epsilon_is_told_from_other_statistics(tmp_path, route):
     assert "0.001" in first.detail
 
 
-def test_a_divergence_fails_even_where_the_outputs_pass(tmp_path, cli):
-    text = "(float[1,4] x) => (float[1,4] y) <float k = {{{}}}> {{h = Add(x, k)  y = Softmax(h)}}"
-    a, b = (save_text(tmp_path / f"{k}.onnx", text.format(k)) for k in (1, 2))
-    assert cli("verify", a, b).exit_code == 0
-    result = cli("verify", a, b, "--layers", "--json")
+def test_a_divergence_fails_even_where_a_squashing_op_hides_it(tmp_path, cli):
+    text = "(float[1,4] x) => (float[1,4] y) <float k = {{{}}}> {{h = Add(x, k)  y = Tanh(h)}}"
+    a, b = (save_text(tmp_path / f"{k}.onnx", text.format(k)) for k in (5000, 6000))
+    result = cli("verify", a, b, "--json")
     assert (result.exit_code, result.json["first_divergence"]["node"]) == (1, "h")
 
 

@@ -1,0 +1,1 @@
+"""Translation: whether the candidate is the same function as the reference, piece by piece."""
