@@ -134,7 +134,7 @@ class Allowance:
             floats = {}
             for name, number in _float_attributes(step).items():
                 if stored and self.half and not _is_round(array := np.array([number], np.float32)):
-                    error = max(abs(number) * _HALF_UNIT, SMALLEST / 2)
+                    error = max(abs(number) * _HALF_UNIT, self.underflow)
                     floats[name] = number + error * float(_signs(array, seed)[0])
             return [moved(step, v, a) for v, a in zip(step.inputs, arrays, strict=True)], floats
 

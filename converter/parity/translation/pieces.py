@@ -25,6 +25,7 @@ from normfold.runtime.graph.ops import LINEAR, MOVES_DATA, NORMS
 _HALF_FLOOR = 2.0**-10  # Two roundings of a factor.
 _ROUNDED_FLOOR = 4e-3  # Eight roundings of a result, all of the worst kind.
 _NOISE = 2.0**-20  # Float32's, as a share of the tensor's usual slice.
+_FAINT = 2.0**-12  # Many values of a tensor of this size are subnormal in float16.
 _HUGE = 1e15  # Float32 cannot square much more, so two spellings of one formula part ways.
 _HOPELESS = 30  # Further trials do not raise an allowance this many times.
 _CHAOTIC = 0.5  # Where rounding moves a tensor by this share, any slice of it may be next.
@@ -67,7 +68,7 @@ class Outcome:
     error: float = math.nan
     limit: float = math.nan
     faint: bool = False
-    """Whether it differs only in slices that are next to nothing beside the others."""
+    """Whether it differs only where it is next to nothing."""
 
     @property
     def swamped(self) -> bool:
@@ -160,7 +161,9 @@ class Pieces:
             piece = piece or self.piece(value)
             if self._cannot_tell(piece, gap):
                 return Outcome(True, False)
-            underflow = 0.0 if standard.rounding else SMALLEST / 2
+            # Weights may lose digits below float16's range, but not so many that a tensor is lost.
+            lost = gap.relative > FLOAT16_TOLERANCE and self.stimulus.scale == 1
+            underflow = 0.0 if standard.rounding or lost else SMALLEST / 2
             models = self.run, piece, self.actual, self.twin(piece)
             allowance = Allowance(self.pairs[value], gap.shape, *models, standard.half, underflow)
             for count, estimate in enumerate(allowance.estimates(ours or {}, theirs or {})):
@@ -174,6 +177,7 @@ class Pieces:
         size = gap.size[worst] or gap.usual[worst] or 1.0
         shown = agrees and gap.finite and gap.relative <= max(FLOAT16_TOLERANCE, tolerance)
         faint = bool((error <= np.maximum(limit, floor * gap.usual[judged])).all())
+        faint |= standard.half and bool(gap.size[0] < _FAINT * math.sqrt(math.prod(gap.shape)))
         return Outcome(agrees, shown, float(error[worst] / size), float(limit[worst] / size), faint)
 
     def _cannot_tell(self, piece: Piece, gap: Gap) -> bool:

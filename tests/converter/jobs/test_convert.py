@@ -155,11 +155,11 @@ def test_a_source_that_does_not_run_is_not_checked_and_says_why(tmp_path, cli):
     assert "not checked" in result.stderr and "cannot be reshaped" in result.stderr
 
 
-def test_a_source_that_draws_random_numbers_is_not_checked(tmp_path, cli):
+def test_a_source_that_draws_random_numbers_is_checked_around_them(tmp_path, cli):
     text = "(float[2,3] x) => (float[2,3] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
     source, out = save_text(tmp_path / "m.onnx", text), tmp_path / "out.onnx"
 
     result = cli("convert", source, "-o", out)
 
-    assert result.exit_code == 0 and "other results each time" in result.stderr
-    assert cli("verify", source, out).exit_code == 2
+    assert result.exit_code == 0
+    assert cli("verify", source, out, "--json").json["questions"]["translation"] == "passed"

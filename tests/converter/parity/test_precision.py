@@ -40,8 +40,8 @@ def test_nan_never_passes_even_against_itself(tmp_path):
 
 def test_a_zero_reference_is_judged_absolutely(tmp_path):
     a, b = pair(tmp_path, "(float[1,3] x) => (float[1,3] y)", "y = Sub(x, x)", "y = Abs(x)")
-    assert normfold.verify(a, b, inputs=np.full((1, 3), 1e-6)).passed
-    assert not normfold.verify(a, b, inputs=np.full((1, 3), 1e-3)).passed
+    assert normfold.verify(a, b, inputs=np.full((1, 3), 1e-6)).outputs[0].passed
+    assert not normfold.verify(a, b, inputs=np.full((1, 3), 1e-3)).outputs[0].passed
 
 
 def test_a_neighbouring_label_is_a_wrong_one(tmp_path):
