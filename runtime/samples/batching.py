@@ -120,10 +120,3 @@ def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Pla
                 f"'{spec.name}' has shape {format_shape(rows.shape)}."
             )
     return result
-
-
-def batches(
-    specs: Sequence[TensorSpec], samples: Samples, size: int = 8
-) -> Iterator[dict[str, Array]]:
-    """Feeds that the model runs as they are; a short fixed batch is filled by repeating rows."""
-    return (batch.feeds for batch in plan(specs, samples, size))
