@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 import onnx_ir as ir
 
@@ -25,7 +25,7 @@ from normfold.converter.passes.fold.search import (
 from normfold.converter.passes.fold.state import FoldState, only_reader
 from normfold.runtime.graph.edits import make_names_unique, supersede
 from normfold.runtime.graph.neuron_matching import match_neuron
-from normfold.runtime.graph.norms import ROLES, norm_warnings
+from normfold.runtime.graph.norms import norm_warnings
 from normfold.runtime.graph.source_names import remember_names, source_name
 from normfold.runtime.graph.values import label, op
 
@@ -38,7 +38,6 @@ class _SourceNorm:
     nodes: list[ir.Node]
     name: str
     neuron: str | None
-    spelling: str
     warnings: list[str]
 
 
@@ -70,9 +69,8 @@ def fold(model: ir.Model, *, keep_norms: bool = False) -> FoldReport:
     for norm in norms:
         left = [node for node in norm.nodes if node in stays]
         reason = state.notes[(left or norm.nodes)[-1]]
-        fates.append(
-            NormFate(norm.name, not left, reason, norm.neuron, norm.spelling, norm.warnings)
-        )
+        spelling = ", ".join(node.op_type for node in norm.nodes)
+        fates.append(NormFate(norm.name, not left, reason, norm.neuron, spelling, norm.warnings))
     return FoldReport(fates, merged)
 
 
@@ -86,37 +84,23 @@ def _chains(state: FoldState, graph: ir.Graph) -> list[list[Scaler]]:
     return list(chains.values())
 
 
-def _is_spelt_norm(scalers: list[Scaler]) -> bool:
-    """Arithmetic counts as a norm if it scales channels unequally."""
-    return any(scaler.affine.without_shift().axes for scaler in scalers)
-
-
 def _find_norms(state: FoldState, graph: ir.Graph) -> list[_SourceNorm]:
     found: dict[ir.Node, _SourceNorm] = {}
     for chain in _chains(state, graph):
         neuron = _neuron_after(chain[-1].y)
-        spelt: list[Scaler] = []
-        for scaler in [*chain, None]:
-            if scaler is not None and scaler.statistics is None:
-                spelt.append(scaler)
-                continue
-            if _is_spelt_norm(spelt):
-                nodes = [s.node for s in spelt]
-                spelling = ", ".join(node.op_type for node in nodes)
-                name = source_name(next(s.node for s in spelt if _is_spelt_norm([s])))
-                found[nodes[0]] = _SourceNorm(nodes, name, neuron, spelling, [])
-            spelt = []
-            if scaler is not None and scaler.statistics is not None:
-                node, stats = scaler.node, scaler.statistics
-                doubts = list(
-                    norm_warnings(dict(zip(ROLES, stats[:4], strict=True)), stats.epsilon)
-                )
-                found[node] = _SourceNorm([node], label(node), neuron, node.op_type, doubts)
+        for scaler in chain:
+            if (stats := scaler.statistics) is not None:
+                doubts = list(norm_warnings(stats._asdict(), stats.epsilon))
+                found[scaler.node] = _SourceNorm([scaler.node], label(scaler.node), neuron, doubts)
+        for is_arithmetic, run in groupby(chain, lambda scaler: scaler.statistics is None):
+            nodes = [scaler.node for scaler in run]
+            # Arithmetic counts as a norm if it scales channels unequally.
+            unequal = (node for node in nodes if state.scalers[node].affine.without_shift().axes)
+            if is_arithmetic and (first := next(unequal, None)) is not None:
+                found[nodes[0]] = _SourceNorm(nodes, source_name(first), neuron, [])
     for node in graph:
         if op(node) == "BatchNormalization" and node not in found:
-            found[node] = _SourceNorm(
-                [node], label(node), _neuron_after(node.outputs[0]), node.op_type, []
-            )
+            found[node] = _SourceNorm([node], label(node), _neuron_after(node.outputs[0]), [])
     return [found[node] for node in graph if node in found]
 
 
