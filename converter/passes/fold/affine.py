@@ -74,10 +74,8 @@ class Affine:
 
     def along(self, axis: int, channels: int) -> tuple[Reals, Reals]:
         """The scale and shift of each channel of that axis."""
-        if self.axes not in (
-            [],
-            [axis + self.rank if axis < 0 else axis],
-        ) or self.scale.size not in (1, channels):
+        axis = axis + self.rank if axis < 0 else axis
+        if self.axes not in ([], [axis]) or self.scale.size not in (1, channels):
             raise Refusal("the layer's channels lie on another axis")
         ones = np.ones(channels)
         return ones * self.scale.ravel(), ones * self.shift.ravel()

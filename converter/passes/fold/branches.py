@@ -74,7 +74,7 @@ def _merge_sum(state: FoldState, root: ir.Node, seen: set[ir.Node]) -> int:
     if results:
         total, *others = results
         rest = [(a.value, a.negative) for a in terms if id(a) not in merged]
-        build = builder_before(root, label(root))
+        build = builder_before(root)
         build.inferring = True
         for value, negative in [(v, False) for v in others] + rest:
             total = build.op("Sub" if negative else "Add", total, value)

@@ -21,7 +21,7 @@ from normfold.runtime.graph.norms import (
     read_norm,
     stored_vectors,
 )
-from normfold.runtime.graph.values import add_constant, constant, label, op, rank
+from normfold.runtime.graph.values import add_constant, constant, label, op, operands, rank
 
 _ADVICE = "Export the model from a sound checkpoint."
 
@@ -53,9 +53,7 @@ class Scaler:
 
     @property
     def x(self) -> ir.Value:
-        value = self.node.inputs[self.slot]
-        assert value is not None
-        return value
+        return operands(self.node)[self.slot]
 
     @property
     def y(self) -> ir.Value:
@@ -113,13 +111,8 @@ def read_scaler(node: ir.Node) -> Scaler | str | None:
     for slot in (0, 1):
         if (read := _ARITHMETIC.get((op(node), slot))) is None:
             continue
-        x, other = node.inputs[slot], node.inputs[1 - slot]
-        if (
-            x is None
-            or other is None
-            or (dimensions := _float_rank(x)) is None
-            or x.const_value is not None
-        ):
+        x, other = operands(node)[slot], operands(node)[1 - slot]
+        if (dimensions := _float_rank(x)) is None or x.const_value is not None:
             continue
         if other.const_value is None or not 0 < other.const_value.size <= MOST_CHANNELS:
             continue

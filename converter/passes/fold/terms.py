@@ -55,10 +55,9 @@ def flatten(state: FoldState, root: ir.Node) -> tuple[list[tuple[ir.Value, bool]
         node = _exclusive_producer(value) if sums else root
         if node is not None and is_sum(state, node):
             sums.append(node)
-            signs = (
-                [negative, not negative] if node.op_type == "Sub" else [negative] * len(node.inputs)
-            )
-            stack += reversed([(v, sign) for v, sign in zip(node.inputs, signs, strict=True) if v])
+            first, *rest = filter(None, node.inputs)
+            stack += [(other, negative != (node.op_type == "Sub")) for other in reversed(rest)]
+            stack.append((first, negative))
         else:
             operands.append((value, negative))
     return operands, sums
