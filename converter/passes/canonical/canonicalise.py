@@ -15,7 +15,7 @@ from onnx_ir.passes.common import (
     RemoveUnusedOpsetsPass,
 )
 
-from normfold.converter.passes.canonical.schema_check import check_forms
+from normfold.converter.passes.canonical.schema_check import check_form
 from normfold.converter.passes.canonical.sweep import Sweep
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.edits import make_names_unique, reconciled
@@ -37,7 +37,8 @@ def canonicalise(
     graph = model.graph
     _inline_functions(model)
     opset = graph.opset_imports.get("", OPSET)
-    check_forms(graph, opset)
+    for node in graph.all_nodes():
+        check_form(node, opset)
     RemoveInitializersFromInputsPass()(model)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     pinned = _pin(graph, shapes or {})

@@ -11,6 +11,7 @@ from normfold.runtime.graph.edits import alias, set_inputs, supersede
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.ops import POOLS
 from normfold.runtime.graph.values import (
+    attribute,
     constant,
     extent,
     is_read,
@@ -122,11 +123,7 @@ def _drop_misshapen_bias(node: ir.Node) -> None:
 def _take_padding(node: ir.Node) -> None:
     """A Pad with zeros is the Conv's own padding. Keras and Paddle write it apart."""
     pad = maker(node.inputs[0])
-    if (
-        pad is None
-        or op(pad) != "Pad"
-        or pad.attributes.get_string("mode") not in (None, "constant")
-    ):
+    if pad is None or op(pad) != "Pad" or attribute(pad, "mode", "constant") != "constant":
         return
     fill = np.zeros(1) if operand(pad, 2) is None else constant(pad.inputs[2])
     if (pads := constant(pad.inputs[1])) is None or fill is None or fill.any() or operand(pad, 3):

@@ -13,11 +13,6 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.values import label
 
 
-def check_forms(graph: ir.Graph, opset: int) -> None:
-    for node in graph.all_nodes():
-        _check_form(node, opset)
-
-
 @cache
 def _form(op_type: str, opset: int) -> tuple[int, int, dict[str, int], set[str]] | None:
     """The fewest and most inputs, the type of each attribute, and the required attributes."""
@@ -29,7 +24,7 @@ def _form(op_type: str, opset: int) -> tuple[int, int, dict[str, int], set[str]]
     return schema.min_input, schema.max_input, types, required
 
 
-def _check_form(node: ir.Node, opset: int) -> None:
+def check_form(node: ir.Node, opset: int) -> None:
     if node.domain != "" or (form := _form(node.op_type, opset)) is None:
         return
     fewest, most, types, required = form
