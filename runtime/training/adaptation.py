@@ -1,12 +1,11 @@
 """Measuring every norm's statistics again, in one pass over unlabelled samples."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Array
+from normfold.runtime.base.types import Array, Progress
 from normfold.runtime.layer.kernels.protocol import Layout, Moments
 from normfold.runtime.training.dataset import Dataset, batches
 from normfold.runtime.training.network import Network
@@ -65,7 +64,7 @@ class _Pool:
 
 @np.errstate(all="ignore")
 def measure(
-    network: Network, data: Dataset, blend: float, seed: int, progress: Callable[[int, int], None]
+    network: Network, data: Dataset, blend: float, seed: int, progress: Progress
 ) -> list[Movement]:
     """Replace the network's statistics, keeping the share `blend` of the old ones.
 
@@ -73,12 +72,8 @@ def measure(
     later norms see approaches what they will see in use, whatever the batch size.
     """
     size = network.batch_size
-    for norm in network.norms:
-        if not blend and norm.layout.per_channel * min(data.count, size) < 2 * size:
-            raise NormfoldError(
-                f"Norm '{norm.name}' sees one value a channel in a batch, which has no "
-                "variance. Give more samples in larger batches, or --blend."
-            )
+    if not blend:
+        network.require_variance(data.count, "--blend")
     pools = {norm: _Pool(norm, blend) for norm in network.norms}
     order, done = np.random.default_rng(seed).permutation(data.count), 0
     for batch in batches(order, size):

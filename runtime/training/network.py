@@ -91,6 +91,15 @@ class Network:
             phases, graph.opset_imports, chunks, self._calls, self._shared, self._totals
         )
 
+    def require_variance(self, samples: int, remedy: str) -> None:
+        """Refuse to take statistics from batches of so few samples that they have no variance."""
+        for norm in self.norms:
+            if norm.layout.per_channel * min(samples, self.batch_size) < 2 * self.batch_size:
+                raise NormfoldError(
+                    f"Norm '{norm.name}' sees one value a channel in a batch, which has no "
+                    f"variance. Give more samples in larger batches, or {remedy}."
+                )
+
     def forward(self, feeds: Tensors, choose: Chooser) -> None:
         """Run a batch. `choose` gives each norm its statistics."""
         for norm in self.norms:

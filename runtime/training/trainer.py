@@ -89,12 +89,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         network, size = self.network, self.network.batch_size
-        for norm in network.norms if self.live_statistics else ():
-            if norm.layout.per_channel * min(len(self.training), size) < 2 * size:
-                raise NormfoldError(
-                    f"Norm '{norm.name}' sees one value a channel in a batch, which has no "
-                    "variance. Give more samples in larger batches, or --statistics frozen."
-                )
+        if self.live_statistics:
+            network.require_variance(len(self.training), "--statistics frozen")
         self._moments = [np.zeros_like(network.weights) for _ in range(self.optimizer.MOMENTS)]
         self._good = network.state.copy()
         self._tally = _Tally()
