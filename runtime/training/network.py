@@ -144,8 +144,7 @@ class Network:
         for weight in filter(tape.gradients.__contains__, weights):
             # Summed where it is made, a gradient is never held once for each chunk.
             maker = tape.gradients[weight].producer()
-            total = tape.op("Identity", tape.gradients[weight])
-            total.type, total.shape = weight.type, weight.shape
+            total = tape.op("Identity", tape.gradients[weight], like=weight)
             order.insert(0 if maker is None else order.index(maker) + 1, tape.nodes[-1])
             self._totals[total] = self.named_gradients[str(weight.name)]
         results = [*self._totals, *(node.outputs[0] for node in order if node in self._calls)]

@@ -46,6 +46,10 @@ class Tape(Builder):
         """1 where the comparison holds, else 0."""
         return self.op("Cast", self.op(comparison, a, b), to=ir.DataType.FLOAT)
 
+    def nonzero(self, value: ir.Value) -> ir.Value:
+        """The value with 1 for each 0, so that it can divide."""
+        return self.op("Add", value, self.mask("Equal", value, 0.0))
+
     def zeros(self, sizes: Sequence[int]) -> ir.Value:
         return self.op("ConstantOfShape", sizes)
 
@@ -74,8 +78,7 @@ class Tape(Builder):
     def accumulate(self, value: ir.Value, gradient: ir.Value) -> None:
         gradient.type, gradient.shape = value.type, value.shape
         if value in self.gradients:
-            gradient = self.op("Add", self.gradients[value], gradient)
-            gradient.type, gradient.shape = value.type, value.shape
+            gradient = self.op("Add", self.gradients[value], gradient, like=value)
         self.gradients[value] = gradient
 
 

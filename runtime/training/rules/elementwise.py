@@ -66,8 +66,7 @@ def power(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     a = node.inputs[0]
     b = t.op("Cast", node.inputs[1], to=ir.DataType.FLOAT)
     da = t.product(dy, b, t.op("Pow", a, t.op("Sub", b, 1.0)))
-    nonzero = t.op("Add", a, t.mask("Equal", a, 0.0))
-    return _broadcast(t, node, da, t.product(dy, node.outputs[0], t.op("Log", nonzero)))
+    return _broadcast(t, node, da, t.product(dy, node.outputs[0], t.op("Log", t.nonzero(a))))
 
 
 def extreme(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:

@@ -51,15 +51,11 @@ def _product_of_others(t: Tape, x: ir.Value, y: ir.Value, axes: list[int]) -> Op
     return t.product(t.op("Div", product, nonzero), t.mask("Equal", t.sum(zero, axes), zero))
 
 
-def _nonzero(t: Tape, divisor: ir.Value) -> ir.Value:
-    return t.op("Add", divisor, t.mask("Equal", divisor, 0.0))
-
-
 SLOPES: dict[str, ReductionSlope] = {
     "GlobalAveragePool": _average,
     "GlobalMaxPool": _winners,
     "ReduceL1": lambda t, x, y, axes: t.op("Sign", x),
-    "ReduceL2": lambda t, x, y, axes: t.op("Div", x, _nonzero(t, y)),
+    "ReduceL2": lambda t, x, y, axes: t.op("Div", x, t.nonzero(y)),
     "ReduceLogSum": lambda t, x, y, axes: t.op("Exp", t.op("Neg", y)),
     "ReduceLogSumExp": lambda t, x, y, axes: t.op("Exp", t.op("Sub", x, y)),
     "ReduceMax": _winners,
@@ -93,7 +89,7 @@ def lp_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, y, axes = node.inputs[0], node.outputs[0], [attribute(node, "axis", -1)]
     p = attribute(node, "p", 2)
     along = t.product(y if p == 2 else t.op("Sign", x), t.sum(t.product(y, dy), axes))
-    return (t.op("Div", t.op("Sub", dy, along), _nonzero(t, t.op(f"ReduceL{p}", x, axes))),)
+    return (t.op("Div", t.op("Sub", dy, along), t.nonzero(t.op(f"ReduceL{p}", x, axes))),)
 
 
 def layer_normalization(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:

@@ -4,8 +4,6 @@ In every mode Resize applies one matrix along each axis. Rather than restate its
 conventions, the rule reads each matrix off ONNX Runtime, by resizing an identity matrix.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
@@ -45,9 +43,7 @@ def resize(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 def _matrix(node: ir.Node, old: int, new: int, scale: float | None, crop: list[float]) -> Array:
     """Row i is the resized i-th unit vector."""
     skipped = ("axes", "extrapolation_value", "keep_aspect_ratio_policy")
-    attributes: dict[str, Any] = {
-        name: attr.value for name, attr in node.attributes.items() if name not in skipped
-    }
+    attributes = {name: a.value for name, a in node.attributes.items() if name not in skipped}
     x = ir.val("x", ir.DataType.FLOAT, [old, 1, 1, old])
     region = np.array([0, 0, 0, crop[0], 1, 1, 1, crop[1]], np.float32)
     scales = None if scale is None else np.array([1, 1, 1, scale], np.float32)
