@@ -10,6 +10,18 @@ from normfold.runtime.layer.kernels.optimizers import Optimizer
 from normfold.runtime.layer.kernels.protocol import Averaging, Moments, Parameters, Sums
 
 
+def host_view(given: Any, other_kinds: str) -> Array:
+    """A caller's array in host memory. `other_kinds` says what else the device would take."""
+    if isinstance(given, np.ndarray):
+        return np.asarray(given)
+    try:
+        return np.from_dlpack(given)
+    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
+        raise NormfoldError(
+            f"Expected a NumPy array or {other_kinds}, got {type(given).__name__}."
+        ) from error
+
+
 class HostKernels:
     """Tensors are aligned C-ordered arrays, and vectors are float64 arrays."""
 
@@ -20,15 +32,7 @@ class HostKernels:
     )
 
     def view(self, given: Any) -> Array:
-        if isinstance(given, np.ndarray):
-            return np.asarray(given)
-        try:
-            return np.from_dlpack(given)
-        except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-            raise NormfoldError(
-                f"Expected a NumPy array, or a tensor in host memory that needs no gradient, "
-                f"got {type(given).__name__}."
-            ) from error
+        return host_view(given, "a tensor in host memory that needs no gradient")
 
     def is_tensor(self, view: Array) -> bool:
         return view.flags.c_contiguous and view.flags.aligned

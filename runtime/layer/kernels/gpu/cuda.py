@@ -14,9 +14,10 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, MemoryPool, size_class
 from normfold.runtime.layer.kernels.gpu.frameworks import ArrayLibrary, CuPy, Stream, Torch
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
-from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant, host_view
+from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant
 from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece
 from normfold.runtime.layer.kernels.gpu.sources import cuda_source
+from normfold.runtime.layer.kernels.host import host_view
 
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
 _BLOCK = (THREADS,)

@@ -129,17 +129,6 @@ class GpuMemory(ABC):
         return target
 
 
-def host_view(given: Any, device_kinds: str) -> Array:
-    if isinstance(given, np.ndarray):
-        return np.asarray(given)
-    try:
-        return np.from_dlpack(given)
-    except (AttributeError, BufferError, RuntimeError, TypeError) as error:
-        raise NormfoldError(
-            f"Expected a NumPy array or {device_kinds}, got {type(given).__name__}."
-        ) from error
-
-
 def _few_axes(source: DeviceArray, target: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
     """The same two views, with axes of one dropped and those that both run through joined."""
     axes = [(1, 0, 0)]
