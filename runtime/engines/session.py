@@ -12,9 +12,15 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Progress, Runner, Samples
 from normfold.runtime.engines import ort
 from normfold.runtime.graph.dtypes import uses_half
-from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
+from normfold.runtime.graph.interface import (
+    TensorSpec,
+    class_names,
+    input_specs,
+    output_specs,
+    shape_fits,
+)
 from normfold.runtime.graph.shape_limits import ShapeLimits
-from normfold.runtime.samples.batching import Batch, Plan, fits, fixed_rows, plan
+from normfold.runtime.samples.batching import Batch, Plan, fixed_rows, plan
 from normfold.runtime.samples.read import read_samples
 
 _BATCH_BYTES = 4 << 20  # Of one input or output, in one run of a model whose batch size is free.
@@ -50,7 +56,7 @@ class Session:
         return len(feeds) == len(self.inputs) and all(
             type(array := feeds.get(spec.name)) is np.ndarray
             and array.dtype == spec.dtype
-            and fits(spec, array.shape)
+            and shape_fits(array.shape, spec.shape)
             and (spec.name not in self._limits or self._limits[spec.name].allow(array.shape))
             for spec in self.inputs
         )

@@ -58,6 +58,15 @@ def format_shape(shape: Sequence[int | str | None] | None) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
 
 
+def shape_fits(shape: Sequence[int], wanted: Sequence[int | str | None] | None) -> bool:
+    """Whether a shape has the wanted rank and fixed sizes. None wants any shape."""
+    if wanted is None:
+        return True
+    return len(shape) == len(wanted) and all(
+        size == want for size, want in zip(shape, wanted, strict=True) if isinstance(want, int)
+    )
+
+
 def describe(value: ir.Value) -> TensorSpec:
     assert value.name is not None
     if not isinstance(value.type, ir.TensorType):

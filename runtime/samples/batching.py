@@ -8,7 +8,7 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Rows, Samples
-from normfold.runtime.graph.interface import TensorSpec, format_shape
+from normfold.runtime.graph.interface import TensorSpec, format_shape, shape_fits
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,6 @@ class Plan:
         return Batch(feeds, count, self.size if self.padded or not self.size else count)
 
 
-def fits(spec: TensorSpec, shape: Sequence[int]) -> bool:
-    if spec.shape is None:
-        return True
-    return len(shape) == len(spec.shape) and all(
-        size == wanted
-        for size, wanted in zip(shape, spec.shape, strict=True)
-        if isinstance(wanted, int)
-    )
-
-
 def fixed_rows(spec: TensorSpec) -> int | None:
     return spec.shape[0] if spec.shape and isinstance(spec.shape[0], int) else None
 
@@ -87,7 +77,7 @@ def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Pla
         return lengths[spec.name] / step if step else 1
 
     # The input that needs the most runs, or else has the most data, sets the pace.
-    misfits = [spec for spec in listed if not fits(spec, samples[spec.name].shape)]
+    misfits = [spec for spec in listed if not shape_fits(samples[spec.name].shape, spec.shape)]
     if misfits:
         leader = max(misfits, key=runs)
     else:
@@ -112,7 +102,7 @@ def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Pla
             result.steps[spec.name] = step or 1
         elif not _stacked(spec, rows) and own and length == own * len(result):
             result.steps[spec.name] = own
-        elif fits(spec, rows.shape):
+        elif shape_fits(rows.shape, spec.shape):
             result.steps[spec.name] = "whole"
         else:
             raise NormfoldError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.interface import TensorSpec, format_shape
+from normfold.runtime.graph.interface import TensorSpec, format_shape, shape_fits
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, as_one_row, with_row_shape
 
@@ -56,27 +56,21 @@ def _holds_bytes(rows: LazyRows) -> bool:
     return highest > 1
 
 
-def _matches(shape: Sequence[int], wanted: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(wanted) and all(
-        size == want or not isinstance(want, int) for size, want in zip(shape, wanted, strict=True)
-    )
-
-
 def _fit_axes(rows: LazyRows, spec: TensorSpec, what: str) -> LazyRows:
     if spec.shape is None:
         return rows
     shape, wanted = rows.shape, spec.shape
-    same_rank = len(shape) == len(wanted) and _matches(shape[1:], wanted[1:])
-    if same_rank or (shape and _matches(shape[1:], wanted)):
+    same_rank = len(shape) == len(wanted) and shape_fits(shape[1:], wanted[1:])
+    if same_rank or (shape and shape_fits(shape[1:], wanted)):
         return rows
-    if wanted and _matches(shape, wanted[1:]):
+    if wanted and shape_fits(shape, wanted[1:]):
         return as_one_row(rows)
     if len(wanted) == 4 and len(shape) >= 2 and 1 in (wanted[1], wanted[3]):
         # Grey images come without a channel axis, or with it on the other side.
         grey = as_one_row(rows) if len(shape) == 2 else rows
         sides = grey.shape[1:3] if grey.shape[3:] == (1,) else grey.shape[1:]
         row_shape = (1, *sides) if wanted[1] == 1 else (*sides, 1)
-        if _matches(row_shape, wanted[1:]):
+        if shape_fits(row_shape, wanted[1:]):
             return with_row_shape(grey, row_shape)
     raise NormfoldError(
         f"{what} has shape {format_shape(shape)}, but the model takes {spec}."
@@ -89,12 +83,12 @@ def _channel_order_advice(shape: tuple[int, ...], wanted: Sequence[int | str | N
         if not 2 <= len(sample) <= len(shape) <= len(sample) + 1:
             continue
         found, axis = shape[-len(sample) :], len(shape) - len(sample)
-        if _matches((found[-1], *found[:-1]), sample):
+        if shape_fits((found[-1], *found[:-1]), sample):
             return (
                 " The array is channels-last and the model channels-first: "
                 f"save numpy.moveaxis(array, -1, {axis})."
             )
-        if _matches((*found[1:], found[0]), sample):
+        if shape_fits((*found[1:], found[0]), sample):
             return (
                 " The array is channels-first and the model channels-last: "
                 f"save numpy.moveaxis(array, {axis}, -1)."

@@ -19,7 +19,7 @@ from normfold.converter.passes.canonical.schema_check import check_form
 from normfold.converter.passes.canonical.sweep import Sweep
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.edits import make_names_unique, reconciled
-from normfold.runtime.graph.interface import describe, format_shape
+from normfold.runtime.graph.interface import describe, format_shape, shape_fits
 from normfold.runtime.graph.values import IR_VERSION, OPSET
 
 GROWTH = 1 << 16
@@ -86,10 +86,7 @@ def _pin(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> bool:
                 f"{', '.join(map(repr, inputs))}."
             )
         had = describe(found).shape
-        if had is not None and (
-            len(had) != len(shape)
-            or any(isinstance(a, int) and a != b for a, b in zip(had, shape, strict=True))
-        ):
+        if not shape_fits(shape, had):
             raise NormfoldError(
                 f"Input '{found.name}' has the shape {format_shape(had)}, which "
                 f"{format_shape(shape)} does not fit. --shape can only fill in dynamic sizes."
