@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.norms import ROLES
 from normfold.runtime.graph.ops import CONVOLUTIONS, POOLS, SIZED_BY_INPUT
 from normfold.runtime.graph.values import OPSET, constant, fixed_shape, label, op, operand
 from normfold.runtime.graph.walk import subgraphs
@@ -71,7 +72,7 @@ def _infer_norm(node: ir.Node) -> None:
     x, *parameters = node.inputs
     assert x is not None
     channels = UNKNOWN if x.shape is None else x.shape[1] if len(x.shape) > 1 else 1
-    for role, value in zip(("gamma", "beta", "mean", "variance"), parameters, strict=True):
+    for role, value in zip(ROLES, parameters, strict=True):
         if (shape := fixed_shape(value)) is None:
             continue
         channels = channels if isinstance(channels, int) else math.prod(shape)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.quantised import Quantised, read_quantised
-from normfold.runtime.graph.values import constant, is_constant, label, op, operand
+from normfold.runtime.graph.values import constant, is_constant, label, op, operand, operands
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,7 @@ class Linear:
 
     @property
     def x(self) -> ir.Value:
-        value = self.node.inputs[self.slot]
-        assert value is not None
-        return value
+        return operands(self.node)[self.slot]
 
     @property
     def weight_slot(self) -> int:

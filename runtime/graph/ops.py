@@ -14,8 +14,6 @@ LINEAR = CONVOLUTIONS | _ops("Gemm MatMul")
 
 POOLS = _ops("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _ops("GlobalAveragePool GlobalLpPool GlobalMaxPool")
-WINDOWS = CONVOLUTIONS | POOLS
-"""Ops that slide a window over the axes after the first two."""
 
 UNARY = _ops(
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor "
