@@ -16,7 +16,7 @@ from typing import Any
 import onnx_ir as ir
 
 from normfold.runtime.graph.neurons import Neuron
-from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.values import constant, op
 
 _MOST_NODES = 24
 
@@ -80,11 +80,11 @@ def _number(value: ir.Value | None, x: ir.Value) -> float | None:
 
 
 def _advance(node: ir.Node, x: ir.Value, forms: dict[ir.Value, _Form]) -> _Form | None:
-    if node.domain != "" or len(node.outputs) != 1:
-        return None
-    if node.op_type == "PRelu":
+    if op(node) == "PRelu":
         slopes = _slopes(node.inputs[1], x) if node.inputs[0] is x else None
         return None if slopes is None else _Form("PRelu", parameter=slopes)
+    if (rule := _RULES.get(op(node) or "")) is None or len(node.outputs) != 1:
+        return None
     operands = [v and (forms[v] if v in forms else _number(v, x)) for v in node.inputs]
     if any(operand is None and v for operand, v in zip(operands, node.inputs, strict=True)):
         return None
@@ -95,8 +95,7 @@ def _advance(node: ir.Node, x: ir.Value, forms: dict[ir.Value, _Form]) -> _Form 
         return None
     if any(isinstance(operand, _Form) for operand in rest):
         return _join(node.op_type, first, rest[0]) if len(rest) == 1 else None
-    rule = _RULES.get(node.op_type)
-    return None if rule is None else rule(first, node.attributes, *rest)
+    return rule(first, node.attributes, *rest)
 
 
 def _slopes(value: ir.Value | None, x: ir.Value) -> tuple[float, ...] | None:
@@ -134,11 +133,9 @@ def _clip(form: _Form | None, low: float | None = None, high: float | None = Non
 
 
 def _hard_sigmoid(form: _Form, a: float, b: float) -> _Form | None:
-    return (
-        None
-        if form.f or a == 0
-        else _clip(_Form(scale=a * form.scale, shift=a * form.shift + b), 0, 1)
-    )
+    if form.f or a == 0:
+        return None
+    return _clip(_Form(scale=a * form.scale, shift=a * form.shift + b), 0, 1)
 
 
 def _join(op_type: str, one: _Form, other: Any) -> _Form | None:
