@@ -63,7 +63,7 @@ def divide(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 
 def power(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     """da = dy·b·a^(b−1),  db = dy·y·ln a"""
-    a = node.inputs[0]
+    a = operands(node)[0]
     b = t.op("Cast", node.inputs[1], to=ir.DataType.FLOAT)
     da = t.product(dy, b, t.op("Pow", a, t.op("Sub", b, 1.0)))
     return _broadcast(t, node, da, t.product(dy, node.outputs[0], t.op("Log", t.nonzero(a))))
