@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 import onnx_ir as ir
 
@@ -25,8 +26,11 @@ class FoldState:
     biases: set[ir.Node] = field(default_factory=set)
     """The Adds that stay as the bias of a MatMul, and so count as folded."""
 
+    def __post_init__(self) -> None:
+        self._read_layer = cache(read_layer)  # Merging branches asks for each layer many times.
+
     def layer(self, node: ir.Node) -> FoldedLayer:
-        return self.layers.get(node) or read_layer(node)
+        return self.layers.get(node) or self._read_layer(node)
 
     def sample_norm(self, node: ir.Node) -> SampleNorm:
         return self.sample_norms.get(node) or read_sample_norm(node)
@@ -40,6 +44,7 @@ class FoldState:
         )
 
     def write(self) -> None:
+        self._read_layer.cache_clear()  # It would keep old quantised weights alive.
         for scaler in self.scalers.values():
             if not scaler.written and scaler.node.graph is not None:
                 write_scaler(scaler)
