@@ -1,6 +1,5 @@
 """`normfold convert`"""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,6 @@ def command(source: Path, outputs: tuple[Path, ...], as_json: bool, **flags: Any
     """
     from normfold.converter.jobs.convert import convert
 
-    if (importing := flags.pop("importing", None)) is not None:
-        flags |= {f.name: getattr(importing, f.name) for f in dataclasses.fields(importing)}
     with parity_exit(as_json, key=None), progress("Converting") as advance:
         report = convert(source, *outputs, progress=advance, **flags)
     if as_json:
