@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from normfold.runtime.base.arguments import require_whole
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import REAL, Array
 from normfold.runtime.layer.checkpoint import read_checkpoint, write_checkpoint
@@ -84,8 +85,7 @@ class BatchNormWeights:
         optimizer: Optimizer | None = None,
         label: str = "",
     ) -> None:
-        if not isinstance(channels, int | np.integer) or channels < 1:
-            raise NormfoldError(f"channels must be a whole number of at least 1, got {channels!r}.")
+        require_whole(1, channels=channels)
         if convention not in CONVENTIONS:
             raise NormfoldError(
                 f"There is no convention {convention!r}. Choose from {', '.join(CONVENTIONS)}."
