@@ -14,6 +14,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.coreml import compute_plan
 from normfold.runtime.engines.coreml.compiling import compiled_model
+from normfold.runtime.engines.coreml.lending import lent
 from normfold.runtime.formats.coreml import apple, features, package
 from normfold.runtime.formats.coreml.read import has_implied_batch
 from normfold.runtime.graph.interface import (
@@ -120,7 +121,8 @@ def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors],
             for s in inputs
         }
         try:
-            results = runtime.predict(given)
+            with lent(given.values()):
+                results = runtime.predict(given)
         except Exception as error:
             raise NormfoldError(f"Core ML fails on these inputs: {_one_line(error)}") from error
         return {
