@@ -298,8 +298,22 @@ class Neuron:
                 key: x if value is INPUT else value if isinstance(value, str) else dtype(value)
                 for key, value in step.attributes.items()
             }
-            y = getattr(mb, step.op)(x=y, **arguments)
+            if step.op == "softplus":
+                y = _coreml_softplus(mb, y, dtype)
+            else:
+                y = getattr(mb, step.op)(x=y, **arguments)
         return y
+
+
+def _coreml_softplus(mb: Any, x: Any, dtype: type[np.floating[Any]]) -> Any:
+    """max(x, 0) + log(1 + e), with e = exp(−|x|). MIL's own op overflows on the Neural Engine.
+
+    What the sum 1 + e rounds away is added back, or float16 would give 0 for all x below −7.6.
+    """
+    e = mb.exp(x=mb.mul(x=mb.abs(x=x), y=dtype(-1)))
+    total = mb.add(x=e, y=dtype(1))
+    lost = mb.sub(x=e, y=mb.sub(x=total, y=dtype(1)))
+    return mb.add(x=mb.relu(x=x), y=mb.add(x=mb.log(x=total, epsilon=dtype(0)), y=lost))
 
 
 def evaluate(text: str, x: Array, a: Any, b: float, c: float) -> Array:

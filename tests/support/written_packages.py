@@ -45,7 +45,7 @@ def write(proto, path, options=None):
     """Only the writer's part of a conversion: nothing is folded or narrowed."""
     model = ir.from_proto(proto)
     canonicalise(model)
-    prepare(model, options)
+    prepare(model, options or CoreMLOptions())
     write_package(model, path, options)
     return path
 

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.targets.coreml.mil import (
+    MAX_RANK,
     Unsupported,
     Var,
     cast,
@@ -170,6 +171,10 @@ def sliced(x: Var, cuts: Mapping[int, slice]) -> Var:
 
 def take(x: Var, indices: Var, axis: int) -> Var:
     """NumPy's `take`, for indices that are not negative."""
+    if x.rank == MAX_RANK and not indices.shape:  # Apple's compiler would make it rank 6.
+        before, length, after = sizes(x)[:axis], size(x, axis), sizes(x)[axis + 1 :]
+        rows = reshape(x, [product(before), length, product(after)])
+        return reshape(take(rows, reshape(indices, [1]), 1), [*before, *after])
     return cast(mb.gather(x=numeric(x), indices=indices, axis=axis), dtype(x))
 
 

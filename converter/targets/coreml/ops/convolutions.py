@@ -82,9 +82,12 @@ def col2im(node: ir.Node, x: Var, image: Var, block: Var) -> Var:
     axes = zip(spatial, window.pads, window.spans, window.strides, strict=True)
     counts = [(length + sum(pad) - span) // stride + 1 for length, pad, span, stride in axes]
     weight = np.eye(area).reshape(area, 1, *kernel)
+    columns, shape = reshape(x, [-1, area, *counts]), None
+    if None not in known(columns):
+        shape = [columns.shape[0], 1, *window.spread(counts, [(0, 0)] * len(counts))]
     y = mb.conv_transpose(
-        x=reshape(x, [-1, area, *counts]), weight=weight, strides=window.strides,
-        dilations=window.dilations,
+        x=columns, weight=weight, strides=window.strides, dilations=window.dilations,
+        output_shape=shape,
     )  # fmt: skip
     ends = [before + length for (before, _), length in zip(window.pads, spatial, strict=True)]
     y = padded(y, [(0, max(0, end - had)) for end, had in zip(ends, y.shape[2:], strict=True)])

@@ -77,12 +77,28 @@ def floor_mod(x: Var, y: Var) -> Var:
 def power(node: ir.Node, x: Var, y: Var) -> Var:
     if y.val is not None and y.rank <= x.rank and np.size(y.val) == 1 and np.all(y.val == 2):
         return mb.mul(x=x, y=x)
+    if x.val is not None and np.all(x.val == 2):
+        return _power_of_two(x, y)
     if mil.is_float(x) or not mil.is_float(y):
         return mb.pow(x=x, y=mil.cast(y, mil.dtype(x)))
     return mil.cast(mb.pow(x=mil.cast(x, np.float32), y=mil.cast(y, np.float32)), np.int32)
 
 
-def round_to_even(node: ir.Node, x: Var) -> Var:
+def _power_of_two(twos: Var, y: Var) -> Var:
+    """Core ML's `pow` takes a constant 2 for the exponent, on whichever side it stands."""
+    if mil.is_float(twos):
+        result = mb.exp2(x=mil.cast(y, mil.dtype(twos)))
+    else:
+        result = mb.exp2(x=mil.cast(y, np.float32))
+        if not mil.is_float(y):  # A whole power must not be cut down for being a hair short.
+            result = mb.add(x=result, y=0.25)
+        result = mil.cast(mb.floor(x=result), np.int32)
+    if np.size(twos.val) == 1 and twos.rank <= y.rank:
+        return result
+    return mb.mul(x=result, y=np.ones_like(twos.val))
+
+
+def round_to_even(x: Var) -> Var:
     """Right whichever way Core ML's own `round` takes a half, which Apple leaves open."""
     nearest = mb.round(x=x)
     tie = mb.equal(x=mb.abs(x=mb.sub(x=x, y=nearest)), y=0.5)

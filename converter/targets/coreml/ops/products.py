@@ -1,5 +1,6 @@
 """Matrix products, and what is built from them."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,7 +8,36 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
-from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape
+from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, sliced
+
+_MAX_TERMS = 2**24  # Of an integer product that are held at once: 64 MB.
+
+
+def _product(a: Var, b: Var, flip_a: bool = False, flip_b: bool = False) -> Var:
+    if mil.is_float(a):
+        return mb.matmul(x=a, y=b, transpose_x=flip_a, transpose_y=flip_b)
+    a, b = (sizes.swap(x, -2, -1) if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
+    return _integer_product(a, b)
+
+
+def _integer_product(a: Var, b: Var) -> Var:
+    """Σₖ a[i, k] b[k, j], a run of k at a time.
+
+    Core ML may not load a product of integer matrices, and float32 is exact only up to 2²⁴.
+    """
+    if max(a.rank, b.rank) == mil.MAX_RANK:  # There is no room for another axis.
+        steps = [slice(k, k + 1) for k in range(fixed_size(a, -1))]
+        parts = [mb.mul(x=sliced(a, {a.rank - 1: k}), y=sliced(b, {b.rank - 2: k})) for k in steps]
+    else:
+        a, b = sizes.unsqueeze(a, [-1]), sizes.unsqueeze(b, [-3])
+        outer = math.prod(np.broadcast_shapes(*([n or 1 for n in known(x)] for x in (a, b))))
+        steps = [slice(None)]
+        if (inner := known(a)[-2]) is not None and outer > _MAX_TERMS:
+            run = max(1, inner * _MAX_TERMS // outer)
+            steps = [slice(k, min(k + run, inner)) for k in range(0, inner, run)]
+        terms = (mb.mul(x=sliced(a, {a.rank - 2: k}), y=sliced(b, {b.rank - 2: k})) for k in steps)
+        parts = [mb.reduce_sum(x=x, axes=[x.rank - 2], keep_dims=False) for x in terms]
+    return functools.reduce(lambda x, y: mb.add(x=x, y=y), parts)
 
 
 def gemm(node: ir.Node, a: Var, b: Var, c: Var = None) -> Var:
@@ -15,8 +45,8 @@ def gemm(node: ir.Node, a: Var, b: Var, c: Var = None) -> Var:
     flip_a, flip_b = (bool(node.attributes.get_int(key, 0)) for key in ("transA", "transB"))
     if c is not None and beta != 1:
         c = mb.mul(x=c, y=beta) if beta else None
-    if b.val is None or alpha != 1:
-        y = mb.matmul(x=a, y=b, transpose_x=flip_a, transpose_y=flip_b)
+    if b.val is None or alpha != 1 or not mil.is_float(a):
+        y = _product(a, b, flip_a, flip_b)
         y = y if alpha == 1 else mb.mul(x=y, y=alpha)
     else:
         weight, bias = b if flip_b else sizes.swap(b, 0, 1), None
@@ -30,7 +60,7 @@ def matmul(node: ir.Node, a: Var, b: Var) -> Var:
     if b.val is not None and b.rank == 2 and 2 <= a.rank <= 3 and mil.is_float(a):
         return mb.linear(x=a, weight=sizes.swap(b, 0, 1))
     left = sizes.unsqueeze(a, [0]) if a.rank == 1 else a
-    y = mb.matmul(x=left, y=sizes.unsqueeze(b, [1]) if b.rank == 1 else b)
+    y = _product(left, sizes.unsqueeze(b, [1]) if b.rank == 1 else b)
     added = [axis for axis, x in ((y.rank - 2, a), (y.rank - 1, b)) if x.rank == 1]
     return mb.squeeze(x=y, axes=added) if added else y
 
@@ -86,9 +116,7 @@ def _contracted(a: Var, left: str, b: Var, right: str, needed: str) -> tuple[Var
         x = sizes.transpose(x, [labels.index(label) for group in groups for label in group])
         return reshape(x, [sizes.product(size[label] for label in group) for group in groups])
 
-    y = mb.matmul(
-        x=stacked(a, left, batch, rows, inner), y=stacked(b, right, batch, inner, columns)
-    )
+    y = _product(stacked(a, left, batch, rows, inner), stacked(b, right, batch, inner, columns))
     held = "".join(batch + rows + columns)
     return reshape(y, [size[label] for label in held]), held
 

@@ -71,21 +71,23 @@ def lstm(
     def run(x: Var, index: int, reverse: bool, names: list[str], states: list[Var]) -> list[Var]:
         given = mil.dtype(x)
         to = given if mil.version() >= mil.IOS17 else np.float32  # Float16 came with iOS 17.
-        results = mb.lstm(
-            x=mil.cast(x, to),
+        # Sources disagree on the order of a reverse LSTM's outputs, so it always runs forwards.
+        every, *finals = mb.lstm(
+            x=mil.cast(mb.reverse(x=x, axes=[0]) if reverse else x, to),
             initial_h=mil.cast(states[0], to),
             initial_c=mil.cast(states[1], to),
             weight_ih=gates(mil.wide(w)[index]),
             weight_hh=gates(mil.wide(r)[index]),
             bias=gates(_biases(bias, w, index).sum(axis=0)),
             peephole=None if peephole is None else gates(mil.wide(peephole)[index]),
-            direction="reverse" if reverse else "forward",
+            direction="forward",
             output_sequence=True,
             recurrent_activation=names[0],
             cell_activation=names[1],
             activation=names[2],
         )
-        return [mil.cast(result, given) for result in results]
+        every = mb.reverse(x=every, axes=[0]) if reverse else every
+        return [mil.cast(result, given) for result in (every, *finals)]
 
     return _layer(node, x, lengths, [h, c], ["sigmoid", "tanh", "tanh"], run)
 

@@ -1,15 +1,21 @@
 """Reductions, global pools and rankings."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.mil import Var, integers, mb
 from normfold.converter.targets.coreml.ops.elementwise import Lower
-from normfold.converter.targets.coreml.sizes import size, unsqueeze, vector
+from normfold.converter.targets.coreml.sizes import known, size, unsqueeze, vector
+
+_MAX_HALF_SUM = 2**15  # Where the Neural Engine's sums overflow.
 
 
-def reduction(op: str) -> Lower:
+def reduction(op: str | Lower) -> Lower:
+    """`op` is the name of a MIL op, or a function that takes the same arguments."""
+
     def lower(node: ir.Node, x: Var, axes: Var = None) -> Var:
         chosen = [] if axes is None else integers(axes)
         keep, numbers = bool(node.attributes.get_int("keepdims", 1)), mil.numeric(x)
@@ -17,9 +23,22 @@ def reduction(op: str) -> Lower:
             # Each element is reduced alone, which still squares it or takes its log.
             numbers, chosen, keep = unsqueeze(numbers, [0]), [0], False
         chosen = sorted({axis % numbers.rank for axis in chosen or range(x.rank)})
-        return mil.cast(getattr(mb, op)(x=numbers, axes=chosen, keep_dims=keep), mil.dtype(x))
+        reduce = getattr(mb, op) if isinstance(op, str) else op
+        return mil.cast(reduce(x=numbers, axes=chosen, keep_dims=keep), mil.dtype(x))
 
     return lower
+
+
+def log_sum_exp(x: Var, axes: list[int], keep_dims: bool) -> Var:
+    """m + log Σ exp(x − m), with m the maximum. The Neural Engine's own op does not subtract it."""
+    terms = math.prod(known(x)[axis] or math.inf for axis in axes)
+    if not mil.is_float(x) or terms >= _MAX_HALF_SUM:
+        x = mil.cast(x, np.float32)
+    limit = float(np.finfo(mil.dtype(x)).max)  # An infinite m would give inf − inf.
+    peak = mb.clip(x=mb.reduce_max(x=x, axes=axes, keep_dims=True), alpha=-limit, beta=limit)
+    total = mb.reduce_sum(x=mb.exp(x=mb.sub(x=x, y=peak)), axes=axes, keep_dims=True)
+    y = mb.add(x=mb.log(x=total, epsilon=0.0), y=peak)
+    return y if keep_dims else mb.squeeze(x=y, axes=axes)
 
 
 def global_pool(op: str) -> Lower:

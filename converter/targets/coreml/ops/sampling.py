@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
+from normfold.converter.targets.coreml.ops.elementwise import round_to_even
 from normfold.converter.targets.coreml.sizes import fixed_size, sliced
 
 
@@ -18,15 +19,28 @@ def grid_sample(node: ir.Node, x: Var, grid: Var) -> Var:
         "border": "border",
         "reflection": "reflection" if aligned else "symmetric",
     }
+    if nearest := mode == "nearest":
+        grid = _nearest_pixels(x, grid, aligned)
     return mb.resample(
         x=x,
         coordinates=grid if mil.version() >= mil.IOS16 else mil.cast(grid, np.float32),
-        sampling_mode="nearest" if mode == "nearest" else "bilinear",
+        sampling_mode="nearest" if nearest else "bilinear",
         padding_mode=paddings[node.attributes.get_string("padding_mode", "zeros")],
         padding_value=0.0,
-        coordinates_mode="normalized_minus_one_to_one",
-        align_corners=aligned,
+        coordinates_mode="unnormalized" if nearest else "normalized_minus_one_to_one",
+        align_corners=aligned or nearest,
     )
+
+
+def _nearest_pixels(x: Var, grid: Var, aligned: bool) -> Var:
+    """Whole columns and rows. At a tie ONNX takes the even one, and Core ML does not."""
+    extent = mil.cast(sizes.vector([sizes.size(x, 3), sizes.size(x, 2)]), np.float32)
+    doubled = mb.add(x=mil.cast(grid, np.float32), y=1.0)
+    if aligned:
+        doubled = mb.mul(x=doubled, y=mb.sub(x=extent, y=1.0))
+    else:
+        doubled = mb.sub(x=mb.mul(x=doubled, y=extent), y=1.0)
+    return round_to_even(mb.mul(x=doubled, y=0.5))
 
 
 def affine_grid(node: ir.Node, theta: Var, size: Var) -> Var:

@@ -92,9 +92,10 @@ def local_response_norm(
 ) -> Tensor:
     if size % 2 == 0:
         raise Unreadable("with an even size, for which Core ML does not define the window")
-    added = list(range(rank(x), 4))
-    y = b.op("LRN", b.unsqueeze(x, added), size=size, alpha=alpha, beta=beta, bias=k)
-    return b.squeeze(y, added)
+    added = list(range(rank(x), 4))  # ONNX Runtime takes four axes only.
+    planes = b.reshape(x, [0, 0, 0, -1]) if rank(x) > 4 else b.unsqueeze(x, added)
+    y = b.op("LRN", planes, size=size, alpha=alpha, beta=beta, bias=k)
+    return b.reshape(y, b.shape(x)) if rank(x) > 4 else b.squeeze(y, added)
 
 
 def softmax(b: Decoder, x: Tensor, axis: int = -1) -> Tensor:

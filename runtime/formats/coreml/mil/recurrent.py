@@ -7,6 +7,7 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, choose, dtype, sizes
+from normfold.runtime.formats.coreml.mil.layout import reverse
 from normfold.runtime.graph.builder import Tensor
 
 # The ops give no parameters for hard_sigmoid and scaled_tanh, so those are not read.
@@ -104,7 +105,11 @@ def recur(
     output_sequence: bool,
     **attributes: Any,
 ) -> list[Tensor]:
-    """The outputs, [steps or 1, batch, directions * hidden], then each final state."""
+    """The outputs, [steps or 1, batch, directions * hidden], then each final state.
+
+    A reverse layer gives its steps in the order of computing, the last time step first. Only the
+    backward half of a bidirectional one is aligned with the input.
+    """
     count, gates = choose(_DIRECTIONS, direction, "direction"), _GATES[op_type]
     hidden = cells[0][1].shape[1]
     if sizes(x)[-1] not in (None, cells[0][0].shape[1]) or count != len(cells):
@@ -126,4 +131,5 @@ def recur(
     merged = [b.reshape(b.transpose(s, [1, 0, 2]), [0, count * hidden]) for s in finals]
     if not output_sequence:
         return [b.unsqueeze(merged[0], [0]), *merged]
-    return [b.reshape(b.transpose(every, [0, 2, 1, 3]), [0, 0, count * hidden]), *merged]
+    every_step = reverse(b, every, [0]) if direction == "reverse" else every
+    return [b.reshape(b.transpose(every_step, [0, 2, 1, 3]), [0, 0, count * hidden]), *merged]

@@ -153,29 +153,38 @@ def resample(
     padding = choose(paddings, padding_mode, "padding_mode")
     # Coordinates are rescaled to [-1, 1], for which float16 is too coarse.
     image, grid = b.cast(x, np.float32), b.cast(coordinates, np.float32)
-    if coordinates_mode == "unnormalized":
-        align_corners = True
-        grid = b.op("Sub", b.op("Div", b.op("Mul", grid, 2.0), _extent(b, x, -1)), 1.0)
-    elif coordinates_mode == "normalized_zero_to_one":
+    # ONNX mirrors about the centre of the last pixel if corners are aligned, and else its edge.
+    aligned = {"reflection": True, "symmetric": False}.get(padding_mode, align_corners)
+    as_in_onnx = coordinates_mode == "normalized_minus_one_to_one" and aligned == align_corners
+    if mode == "nearest" or not as_in_onnx:
+        at = _in_pixels(b, x, grid, coordinates_mode, align_corners)
+        if mode == "nearest":  # Apple's tests take 6.5 to 7, where ONNX would round to even.
+            at = b.op("Floor", b.op("Add", at, 0.5))
+        aligned = padding_mode == "reflection"
+        span = b.op("Max", _extent(b, x, -aligned), 1.0)
+        grid = b.op("Div", at if aligned else b.op("Add", at, 0.5), span)
         grid = b.op("Sub", b.op("Mul", grid, 2.0), 1.0)
-    elif coordinates_mode != "normalized_minus_one_to_one":
-        raise Unreadable(f"with coordinates_mode '{coordinates_mode}'")
-    if padding_mode == "symmetric" and align_corners:
-        # ONNX mirrors about the pixels' outer edge only when corners are not aligned.
-        align_corners = False
-        grid = b.op("Mul", grid, b.op("Div", _extent(b, x, -1), _extent(b, x, 0)))
     offset = padding_value if padding == "zeros" else 0
     image = b.op("Sub", image, offset) if offset else image
-    y = b.op(
-        "GridSample", image, grid, mode=mode, padding_mode=padding, align_corners=int(align_corners)
-    )
+    y = b.op("GridSample", image, grid, mode=mode, padding_mode=padding, align_corners=int(aligned))
     return b.cast(b.op("Add", y, offset) if offset else y, dtype(x))
 
 
+def _in_pixels(b: Decoder, x: Tensor, grid: Tensor, coordinates_mode: str, aligned: bool) -> Tensor:
+    if coordinates_mode == "unnormalized":
+        return grid
+    if coordinates_mode == "normalized_minus_one_to_one":
+        grid = b.op("Mul", b.op("Add", grid, 1.0), 0.5)
+    elif coordinates_mode != "normalized_zero_to_one":
+        raise Unreadable(f"with coordinates_mode '{coordinates_mode}'")
+    at = b.op("Mul", grid, _extent(b, x, -aligned))
+    return at if aligned else b.op("Sub", at, 0.5)
+
+
 def _extent(b: Decoder, x: Tensor, change: int) -> Tensor:
-    """(width, height) plus `change`, and at least 1."""
+    """(width, height) plus `change`."""
     both = b.cast(b.join(b.shape(x, 3), b.shape(x, 2, 3)), np.float32)
-    return b.op("Max", b.op("Add", both, change), 1.0)
+    return b.op("Add", both, change)
 
 
 def affine(

@@ -234,12 +234,15 @@ def slice_static(net: Net, p: Any, x: Tensor) -> Tensor:
 
 
 def slice_dynamic(net: Net, p: Any, x: Tensor, begin: Tensor, *given: Tensor) -> Tensor:
-    """Further inputs stand in for the end, the strides and the three masks, in that order."""
-    end, *others = given or [np.array(p.endIds)]
+    """Further inputs stand in for the end, the strides and the three masks, in that order.
+
+    coremltools stores five of each, whatever the rank.
+    """
+    end, *others = given or [np.array(p.endIds[: rank(x)])]
     stored = [p.strides, p.beginMasks, p.endMasks, p.squeezeMasks]
     if not all(isinstance(tensor, np.ndarray) for tensor in others):
         raise Unreadable("with computed strides or masks")
-    lists = [[int(n) for n in np.asarray(v)] for v in [*others, *stored[len(others) :]]]
+    lists = [[int(n) for n in np.asarray(v)[: rank(x)]] for v in [*others, *stored[len(others) :]]]
     return indexing.slice_by_index(net.b, x, begin, end, *lists)
 
 

@@ -66,5 +66,5 @@ def test_gru_gates_are_in_the_order_reset_output_update(tmp_path):
         r_x, o_x, z_x = np.split(x[step] @ forward.T + bias, 3, 1)
         reset, update = 1 / (1 + np.exp(-r_x - h @ r_h)), 1 / (1 + np.exp(-z_x - h @ z_h))
         h = (1 - update) * np.tanh(o_x + (reset * h) @ o_h) + update * h
-        np.testing.assert_allclose(every[step], h, atol=1e-5)
+        np.testing.assert_allclose(every[3 - step], h, atol=1e-5)
     np.testing.assert_allclose(last, h, atol=1e-5)
