@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json: bool) -> None:
     """Show a model's inputs, outputs and ops, and what folding would do.
 
-    MODEL is an .onnx, .mlpackage, .mlmodel or .pt2 file, or a checkpoint.
+    MODEL is an .onnx, .mlpackage, .mlmodel, .aimodel or .pt2 file, or a checkpoint.
     """
     from normfold.cli.show.placement import show_placement
     from normfold.converter.jobs.inspect import inspect
@@ -48,6 +48,10 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
         say(f"Preprocessing that fits the first norms of '{name}': {usual}")
     if report.classes is not None:
         say(f"Classes: {len(report.classes):,}")
+    if report.placement is None:
+        say(f"Ops: {sum(report.ops.values()):,}; the graph itself cannot be read back")
+        table(("op", "count"), report.ops.items())
+        return
     _show_ops(report)
     _show_norms(report)
     show_placement(report.placement)

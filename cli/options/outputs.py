@@ -17,13 +17,13 @@ output_options = option_group(
         type=PATH,
         multiple=True,
         required=True,
-        help="An .onnx file or an .mlpackage to write. May be repeated.",
+        help="An .onnx file, .mlpackage or .aimodel to write. May be repeated.",
     ),
     shape_option("Fix an input's sizes in the saved model."),
     click.option(
         "--precision",
         type=click.Choice(["fp32", "fp16"]),
-        help="[default: fp16 for Core ML, the source's for ONNX]",
+        help="[default: fp16 for Core ML and Core AI, the source's for ONNX]",
     ),
     click.option("--keep-norms", is_flag=True, help="Do not fold."),
     click.option(

@@ -16,7 +16,8 @@ from normfold.runtime.engines.coreml.placement import Placement, forecast_placem
 from normfold.runtime.engines.table import engine_for
 from normfold.runtime.formats.table import format_of
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
-from normfold.runtime.graph.shapes import Shapes, resolve_shapes
+from normfold.runtime.graph.opaque import Contents, opaque_contents
+from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
 from normfold.runtime.graph.values import weights
 
 
@@ -25,6 +26,7 @@ class Inspection:
     """Ops are counted by ONNX type, also for Core ML, subgraphs and functions included.
 
     `preprocessing` has, for each input that has norms to ask, the usual choices that fit them.
+    An opaque model has its format's own ops, nothing to fold, and no `placement`.
     """
 
     path: Path
@@ -38,13 +40,15 @@ class Inspection:
     folded_ops: dict[str, int]
     norms: list[NormFate]
     merged_branches: int
-    placement: Placement
+    placement: Placement | None
     preprocessing: dict[str, list[Fit]]
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
     """Fold a model in memory and report on it. Nothing is written."""
-    model = open_source(path, ImportOptions(trust=trust), {}).model
+    model = open_source(path, ImportOptions(trust=trust), {}, opaque=True).model
+    if (contents := opaque_contents(model)) is not None:
+        return _inspect_opaque(path, model, contents, shapes or {})
     engine, opset = engine_for(path), model.graph.opset_imports.get("")
     ops = _count_ops(model)
     # A file for an app runs as it was saved; any other would be folded first.
@@ -68,6 +72,25 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         report.merged_branches,
         saved or forecast_placement(model),
         {name: found for name, found in fits.items() if found is not None},
+    )
+
+
+def _inspect_opaque(path: Path, model: ir.Model, contents: Contents, shapes: Shapes) -> Inspection:
+    chosen = resolve_shapes(shapes, input_specs(model))
+    return Inspection(
+        path,
+        format_of(path).name,
+        opset=None,
+        inputs=[with_sizes(spec, chosen.get(spec.name)) for spec in input_specs(model)],
+        outputs=output_specs(model),
+        classes=class_names(model),
+        parameters=contents.parameters,
+        ops=contents.ops,
+        folded_ops=contents.ops,
+        norms=[],
+        merged_branches=0,
+        placement=None,
+        preprocessing={},
     )
 
 

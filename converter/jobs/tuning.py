@@ -24,6 +24,7 @@ from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
 from normfold.runtime.graph.interface import class_names, input_specs
+from normfold.runtime.graph.opaque import require_graph
 from normfold.runtime.graph.shapes import as_shapes
 from normfold.runtime.graph.values import constant, initializer_to_input, label, operands
 from normfold.runtime.samples.read import SampleSource, read_samples
@@ -45,9 +46,10 @@ class Tuning:
     ) -> None:
         self.source, self.paths = Path(source), output_paths(outputs)
         self.model = read_model(source)
+        require_graph(self.model, source)
         self.files = files_read([source], [inputs], [self.model])
         self.classes = settings.app.classes or class_names(self.model)
-        if not any(target_for(path).for_apps for path in self.paths):
+        if not any(target_for(path).takes_options for path in self.paths):
             # Class names also label the samples, so they are of use with any output.
             settings = replace(settings, coreml=replace(settings.app, classes=None))
         self._settings = settings

@@ -9,12 +9,18 @@ from normfold.converter.parity.precision import check_precision
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation.check import check_translation
 from normfold.runtime.engines.session import Session
+from normfold.runtime.graph.opaque import opaque_contents
+
+_OPAQUE = Finding(
+    "unproved", "the candidate's graph cannot be read back, so only outputs are compared", False
+)
 
 
 def compare(c: Comparison) -> Parity:
     c = pair_by_value(c)
     precision = check_precision(c)
-    translation = check_translation(c, precision)
+    opaque = opaque_contents(c.candidate.model) is not None
+    translation = _OPAQUE if opaque else check_translation(c, precision)
     interface = check_interface(c, translation)
     parity = verdict(interface, translation, precision, c.candidate.session, c.strict)
     diverges = c.layers and parity.first_divergence is not None

@@ -40,7 +40,7 @@ def check_saved(
         resolve_tolerances(settings.tolerance, reference.session.outputs),
         shapes_to_try(candidate, interfaces, as_shapes(settings.shape)),
         progress=progress,
-        classes=settings.app.classes if output.target.for_apps else None,
+        classes=settings.app.classes if output.target.takes_options else None,
         strict=settings.strict,
     )
     report.outputs[-1].parity = parity = compare(comparison)

@@ -73,8 +73,8 @@ def _read_samples(
     report: ConversionReport,
 ) -> list[Samples | None]:
     """The samples for each output, once the preprocessing of pictures has been judged."""
-    settings, for_apps = outputs[0].settings, [output.target.for_apps for output in outputs]
-    app = models[for_apps.index(True)] if any(for_apps) else source
+    settings, with_options = outputs[0].settings, [o.target.takes_options for o in outputs]
+    app = models[with_options.index(True)] if any(with_options) else source
     interfaces = match_interfaces(source, app, image_flags(source, settings.app))
     samples = None if inputs is None else interfaces.read(inputs, settings.images)
     if not tuned:
@@ -86,4 +86,4 @@ def _read_samples(
     pictured = (spec for spec, _ in interfaces.inputs if spec.name in interfaces.images)
     unlike = tuned and any(pixel_misfit(some_pictures(samples[s.name], s)) for s in pictured)
     plain = interfaces.as_taken(samples, by_candidate=False)
-    return [plain if not for_app else None if unlike else samples for for_app in for_apps]
+    return [plain if not takes else None if unlike else samples for takes in with_options]

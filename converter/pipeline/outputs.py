@@ -69,7 +69,9 @@ def plan_outputs(
 ) -> list[Output]:
     """`source` is the model as it was read, and `read` is from `files_read`."""
     targets = [target_for(path) for path in paths]
-    if settings.app != CoreMLOptions() and not any(target.for_apps for target in targets):
+    for target in targets:
+        target.check_options(settings.app)
+    if settings.app != CoreMLOptions() and not any(target.takes_options for target in targets):
         raise NormfoldError("Core ML options were given, but no output is an .mlpackage.")
     shapes = resolve_shapes(settings.shape, input_specs(source))
     settings = replace(settings, shape=shapes, coreml=inherit(settings.app, source, shapes))

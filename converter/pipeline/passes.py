@@ -42,6 +42,7 @@ def transform_and_write(
     if statistics is not None:
         as_saved = None if output.target.rounds_like_onnx else partial(_emulate_saved, output)
         narrowing = narrow(model, samples, statistics, as_saved)
+        output.target.after_narrowing(model, narrowing)
 
     make_names_unique(model)
     strip_export_traces(model)

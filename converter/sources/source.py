@@ -18,6 +18,7 @@ from normfold.converter.sources.torch_model import import_module, import_pt2
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.formats.table import read_model
+from normfold.runtime.graph.opaque import require_graph
 from normfold.runtime.graph.shapes import Shapes
 from normfold.runtime.layer.layer import BatchNorm
 
@@ -38,8 +39,13 @@ class Source:
     reference: Callable[[Tensors], dict[str, Array]] | None = None
 
 
-def open_source(source: Any, options: ImportOptions, shapes: Shapes) -> Source:
-    """`source` is a path, an `nn.Module`, an `ExportedProgram` or a `BatchNorm`."""
+def open_source(
+    source: Any, options: ImportOptions, shapes: Shapes, opaque: bool = False
+) -> Source:
+    """`source` is a path, an `nn.Module`, an `ExportedProgram` or a `BatchNorm`.
+
+    A file whose graph cannot be read is refused, unless `opaque` allows it.
+    """
     kind, opener = _kind(source)
     for name, use in _USES.items():
         if getattr(options, name) is not None and use != kind:
@@ -48,7 +54,10 @@ def open_source(source: Any, options: ImportOptions, shapes: Shapes) -> Source:
             raise NormfoldError(f"{flag} is for {use}, but {what} is {kind}.")
     if options.partial and options.weights is None:
         raise NormfoldError("--partial is for --weights, which is not given.")
-    return opener(source, options, shapes)
+    opened = opener(source, options, shapes)
+    if not opaque:
+        require_graph(opened.model, source)
+    return opened
 
 
 def _kind(source: Any) -> tuple[str, Callable[[Any, ImportOptions, Shapes], Source]]:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.passes.half.report import HalfReport
 from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.targets.coreai import target as coreai
+from normfold.converter.targets.coreai.half import hold_float16
 from normfold.converter.targets.coreml import target as coreml
 from normfold.converter.targets.onnx import write as onnx
 from normfold.runtime.base.errors import NormfoldError
@@ -14,12 +17,16 @@ from normfold.runtime.base.errors import NormfoldError
 
 @dataclass(frozen=True)
 class Target:
-    """A target `for_apps` takes `CoreMLOptions`, and is float16 unless told otherwise.
+    """A target `for_apps` is float16 unless told otherwise, and always has its norms folded.
+
+    One that `takes_options` is written as `CoreMLOptions` say. `check_options` refuses those that
+    must not be passed over in silence, even where another output takes them.
 
     `prepare` fits a model to the format or refuses it, and returns notes for the user. `write`
     takes the path of the draft, then that of the output. `own_files` lists the parts of an earlier
     output that are of no use once it is replaced. `rounds_like_onnx` is false where the saved file
     rounds in other places than the graph does, so that float16 must be tried on the file itself.
+    `after_narrowing` may instead rewrite the graph so that the file rounds alike.
     """
 
     format: str
@@ -29,11 +36,42 @@ class Target:
     prepare: Callable[[ir.Model, CoreMLOptions], list[str]]
     write: Callable[[ir.Model, Path, Path, CoreMLOptions], None]
     own_files: Callable[[Path], list[Path]]
+    takes_options: bool = False
+    check_options: Callable[[CoreMLOptions], None] = lambda options: None
+    after_narrowing: Callable[[ir.Model, HalfReport], None] = lambda model, report: None
 
 
 TARGETS = (
-    Target("onnx", ".onnx", False, True, lambda model, options: [], onnx.write, onnx.own_files),
-    Target("coreml", ".mlpackage", True, False, coreml.prepare, coreml.write, coreml.own_files),
+    Target(
+        "onnx",
+        ".onnx",
+        for_apps=False,
+        rounds_like_onnx=True,
+        prepare=lambda model, options: [],
+        write=onnx.write,
+        own_files=onnx.own_files,
+    ),
+    Target(
+        "coreml",
+        ".mlpackage",
+        for_apps=True,
+        rounds_like_onnx=False,
+        prepare=coreml.prepare,
+        write=coreml.write,
+        own_files=coreml.own_files,
+        takes_options=True,
+    ),
+    Target(
+        "coreai",
+        ".aimodel",
+        for_apps=True,
+        rounds_like_onnx=True,
+        prepare=coreai.prepare,
+        write=coreai.write,
+        own_files=coreai.own_files,
+        check_options=coreai.check_options,
+        after_narrowing=hold_float16,
+    ),
 )
 
 SUFFIXES = " or ".join(target.suffix for target in TARGETS)

@@ -13,7 +13,7 @@ from normfold.runtime.base.errors import NormfoldError
 
 StrPath = str | os.PathLike[str]
 
-_PACKAGE_MARKS = {".mlpackage": "Manifest.json"}
+_PACKAGE_MARKS = {".mlpackage": "Manifest.json", ".aimodel": "main.mlirb"}
 """The outputs that are folders, and the file by which an earlier one is known."""
 
 

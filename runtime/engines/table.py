@@ -9,7 +9,7 @@ import onnx_ir as ir
 from normfold.runtime.base.devices import DEVICES
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.engines import onnx_engine
+from normfold.runtime.engines import coreai, onnx_engine
 from normfold.runtime.engines.coreml import engine as coreml_engine
 from normfold.runtime.engines.coreml.placement import Placement, saved_placement
 from normfold.runtime.engines.session import Session
@@ -36,6 +36,7 @@ ENGINES = {
     "coreml": Engine(
         coreml_engine.load, coreml_engine.load, coreml_engine.describe, saved_placement
     ),
+    "coreai": Engine(coreai.load, coreai.load, coreai.describe),
 }
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from normfold.runtime.base.files import StrPath
+from normfold.runtime.formats.coreai.read import read_aimodel
 from normfold.runtime.formats.coreml import package
 from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.formats.onnx.read import read_onnx
@@ -42,6 +43,7 @@ FORMATS = {
     for row in (
         Format("onnx", "ONNX", (".onnx",), read_onnx),
         Format("coreml", "Core ML", (".mlpackage", ".mlmodel", ".mlmodelc"), _read_coreml),
+        Format("coreai", "Core AI", (".aimodel",), read_aimodel),
     )
 }
 
@@ -53,4 +55,5 @@ def format_of(path: StrPath) -> Format:
 
 
 def read_model(path: StrPath) -> ir.Model:
+    """The model may be opaque; see `graph/opaque.py`."""
     return format_of(path).read(Path(path))

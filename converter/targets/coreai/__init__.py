@@ -1,0 +1,1 @@
+"""Core AI's `.aimodel`, by way of coreai-onnx."""

@@ -1,0 +1,1 @@
+"""Core AI's `.aimodel`, of which only the interface can be read."""
