@@ -50,7 +50,7 @@ def test_every_use_of_every_device_is_listed_with_a_reason(cli, no_cuda_provider
     rows, text = listed(cli), cli("devices")
 
     assert text.exit_code == 0
-    assert len(rows) == len(text.stdout.splitlines()) - 1 == 12
+    assert len(rows) == len(text.stdout.splitlines()) - 1 == 16
     assert all(row["detail"] and row["detail"] in text.stdout for row in rows.values())
     assert all(row["available"] for (name, _), row in rows.items() if name == "cpu")
     assert not any(row["available"] for (name, _), row in rows.items() if name == "ane")
