@@ -20,6 +20,7 @@ from normfold.runtime.engines.emulation import widen
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph import ops
 from normfold.runtime.graph.builder import Builder
+from normfold.runtime.graph.dtypes import HALVES
 from normfold.runtime.graph.values import constant, op
 from normfold.runtime.graph.walk import reads, values_of
 
@@ -33,7 +34,8 @@ _NOT_REAL = ops.SIZE_READERS | {"DynamicQuantizeLinear", "IsInf", "IsNaN", "Quan
 _MOST_STAGES = 8  # Choices that can be paired only once earlier ones have been followed.
 _PEAK_MARGIN = 10  # Single numbers are this much further off than the norm, as at a mask's edges.
 _THRESHOLD_ROUNDING = 2.0**-8  # A constant threshold, stored as bfloat16 at worst.
-_NUDGES = np.repeat([1 / 2, 1 / 4, 1 / 8, 1 / 32], [12, 4, 4, 4])  # As shares of the limit.
+# Each run's noise and common shift, as shares of the limit. A rounded threshold acts as a shift.
+_NUDGES = [(1 / 2, 0.0)] * 12 + [(1 / 8, 0.0), (1 / 32, 0.0)] * 4 + [(0, 1 / 4), (0, -1 / 4)]
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,8 @@ class Choices:
         nodes = list(model.graph) if self._operands else []
         choosing = {nodes[x.place] for x in self._operands}
         self.outputs = _outputs_after(model.graph, choosing)
-        self.lists = _outputs_after(model.graph, {n for n in choosing if op(n) in _LISTING})
+        listing = {node for node in nodes if op(node) in _LISTING or op(node) == "Compress"}
+        self.lists = self.outputs & _outputs_after(model.graph, listing)
 
     def look(self, feeds: Tensors) -> tuple[Tensors, list[list[Array]]]:
         """A run's outputs, and the operands of each choosing node."""
@@ -175,14 +178,15 @@ class Choices:
     def nudged(self, feeds: Tensors, limit: float) -> Iterator[Tensors]:
         """The outputs of several runs in which each operand is moved at random, within `limit`."""
         results, parts = {**feeds, **self._plain(feeds)}, self._parts(feeds)
-        for share in _NUDGES:
+        for noise, shift in _NUDGES:
             given = dict(feeds)
             for x in self._varying:
                 own = results[x.name]
-                step = 0.0 if _is_whole(own) else share * limit
+                step = 0.0 if _is_whole(own) else limit
                 usual = _magnitude(own[np.isfinite(own)], parts[x.name], np.mean)
-                given[x.feed("relative")] = np.array(step, own.dtype)
-                given[x.feed("absolute")] = np.array(step * usual, own.dtype)
+                given[x.feed("relative")] = np.array(noise * step, own.dtype)
+                given[x.feed("absolute")] = np.array(noise * step * usual, own.dtype)
+                given[x.feed("shift")] = np.array(shift * step * usual, own.dtype)
             yield self._nudgeable(given)
 
     @cached_property
@@ -218,11 +222,12 @@ class Choices:
     def _nudgeable(self) -> Runner:
         def nudged(b: Builder, x: _Operand, own: ir.Value) -> ir.Value:
             kind = self._types[x.name]
-            relative, absolute = (_new_input(b, x.feed(r), kind) for r in ("relative", "absolute"))
+            roles = ("relative", "absolute", "shift")
+            relative, absolute, shift = (_new_input(b, x.feed(role), kind) for role in roles)
             seed = float(1 + 8 * x.place + x.slot)
             noise = b.op("RandomUniformLike", own, low=-1.0, high=1.0, seed=seed)
             factor = b.op("Add", b.op("Mul", noise, relative), np.ones((), kind.numpy()))
-            return b.op("Add", b.op("Mul", own, factor), b.op("Mul", noise, absolute))
+            return b.op("Sum", b.op("Mul", own, factor), b.op("Mul", noise, absolute), shift)
 
         return self._rewired(self._varying, nudged)
 
@@ -240,7 +245,11 @@ class Choices:
             node.replace_input_with(x.slot, change(b, x, own))
             if op(node) == "TopK" and model.graph.opset_imports[""] >= 11:
                 _keep_own_values(b, node, own)
-        return self._runner(model)
+        run = self._runner(model)
+        halves = {x.name for x in self._model.graph.inputs if x.dtype in HALVES}
+        return lambda feeds: run(
+            {name: a.astype(np.float32) if name in halves else a for name, a in feeds.items()}
+        )
 
     def _runner(self, model: ir.Model) -> Runner:
         names = [x.name for x in self._varying]

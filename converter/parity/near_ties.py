@@ -27,7 +27,7 @@ def nearest_numbers(observed: Array, variants: Sequence[Array]) -> Array:
 
 
 def nearest_rows(observed: Array, variants: Sequence[Array], samples: int) -> Array | None:
-    """The same for a list, in which a row may move as far as the nudges moved any.
+    """The same for a list, in which a row may move about as far as the nudges moved it.
 
     None if no variant is a list of that length or near it.
     """
@@ -58,32 +58,28 @@ def _nearest_lists(observed: Array, variants: Sequence[Array]) -> Array | None:
         return None
     result = np.empty(observed.shape, variants[0].dtype)
     for group in np.ndindex(*groups) if length else ():
-        lists = [variant[group] for variant in variants if variant.shape[-2]]
-        reach = max(_furthest_move(lists[0], other) for other in lists)
-        least = np.full(length, np.inf)
-        result[group] = np.resize(lists[0], (length, width))
-        for other in lists:
-            distances = _distances(observed[group], other)
-            distances[_moves(length, len(other)) > reach] = np.inf
-            closer = distances.min(axis=1) < least
-            result[group][closer] = other[distances.argmin(axis=1)[closer]]
-            least = np.fmin(least, distances.min(axis=1))
+        result[group] = _match(observed[group], [v[group] for v in variants if v.shape[-2]])
     return result
 
 
-def _moves(rows: int, other_rows: int) -> Array:
-    return np.asarray(np.abs(np.arange(rows)[:, None] - np.arange(other_rows)))
+def _match(observed: Array, lists: list[Array]) -> Array:
+    """For each observed row, the nearest that the lists have at about that place.
 
-
-def _distances(rows: Array, others: Array) -> Array:
-    a, b = (np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in (rows, others))
-    return np.asarray(np.square(a).sum(axis=1)[:, None] + np.square(b).sum(axis=1) - 2 * a @ b.T)
-
-
-def _furthest_move(usual: Array, other: Array) -> int:
-    """How far a row of one list lies from its nearest copy in the other, at most."""
-    _, kinds = np.unique(np.concatenate([usual, other]), axis=0, return_inverse=True)
-    kinds = kinds.ravel()
-    same = kinds[: len(usual), None] == kinds[len(usual) :]
-    moves = np.where(same, _moves(*same.shape), _LONGEST_LIST).min(axis=1)
-    return int(moves[same.any(axis=1)].max(initial=0))
+    A row is used no more often than one list holds it.
+    """
+    rows, kinds = np.unique(np.concatenate(lists), axis=0, return_inverse=True)
+    first, last = np.full(len(rows), _LONGEST_LIST), np.zeros(len(rows), int)
+    left = np.zeros(len(rows), int)
+    for own in np.split(kinds.ravel(), np.cumsum([len(one) for one in lists[:-1]], dtype=int)):
+        np.minimum.at(first, own, np.arange(len(own)))
+        np.maximum.at(last, own, np.arange(len(own)))
+        left = np.maximum(left, np.bincount(own, minlength=len(rows)))
+    slack = 1 + (last - first) // 2  # So few runs do not show the whole of a row's range.
+    result, numbers = np.resize(lists[0], observed.shape), rows.astype(np.float64)
+    for place, row in enumerate(observed):
+        free = np.flatnonzero((left > 0) & (first - slack <= place) & (place <= last + slack))
+        if len(free):
+            nearest = free[np.nan_to_num(np.square(numbers[free] - row).sum(axis=1)).argmin()]
+            result[place] = rows[nearest]
+            left[nearest] -= 1
+    return result

@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Runner, Tensors
-from normfold.runtime.engines.emulation import widen
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph import ops
 from normfold.runtime.graph.builder import Builder, Operand
@@ -138,7 +137,6 @@ class PartFinder:
     @cached_property
     def _run(self) -> Runner:
         model = self._model.clone()
-        widen(model)
         values = {value.name: value for value in values_of(model.graph)}
         b = Builder(model.graph, "#parts", taken=values)
 

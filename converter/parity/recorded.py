@@ -20,7 +20,7 @@ from normfold.runtime.samples.array_files import open_arrays
 from normfold.runtime.samples.read import SampleSource
 from normfold.runtime.samples.rows import LazyRows, in_memory
 
-_LABELS = "labels"  # What a file of samples calls them, for `train`.
+_LABELS = ("label", "labels")  # A file of samples often holds them too.
 
 
 def replay(
@@ -83,7 +83,7 @@ def _recorded(expected: SampleSource, session: Session, partial: bool) -> dict[s
         given = expected if isinstance(expected, Mapping) else {"": expected}
         arrays, holder = {key: in_memory(np.asarray(a)) for key, a in given.items()}, "`expected`"
     names = [spec.name for spec in session.outputs]
-    beside = {_LABELS, *(key for spec in session.inputs for key in (spec.name, spec.alias))}
+    beside = {*_LABELS, *(key for spec in session.inputs for key in (spec.name, spec.alias))}
     keys = {s.name: key for s in session.outputs for key in (s.alias, s.name) if key in arrays}
     if len(arrays) == len(names) == 1 and beside.isdisjoint(arrays):
         keys = {names[0]: next(iter(arrays))}

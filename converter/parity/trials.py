@@ -83,7 +83,10 @@ def make_trials(comparison: Comparison, size: int | None = None) -> Trials:
             for spec, other in interfaces.inputs
             if other is not None and spec.shape and fixed_rows(spec) is None
         )
-        runs = plan_runs(session, samples, next(filter(None, fixed), size))
+        rows = next(filter(None, fixed), None)
+        runs = plan_runs(session, samples, rows or size)
+        if rows and runs.size > rows:  # Its rows affect each other, so both must see the same ones.
+            runs = plan(session.inputs, samples, rows)
         firsts = range(0, runs.count, max(runs.size, 1))
         return Trials(interfaces, False, runs.count, firsts, runs.batch)
 
