@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -40,7 +41,7 @@ def check_options(options: CoreMLOptions) -> None:
 
 
 def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:
-    """Fix the sizes, and refuse at once all the ops that coreai-onnx lacks."""
+    """Fix the sizes, and refuse what coreai-onnx lacks before any slow work."""
     from coreai_onnx import supported_ops
 
     notes, known = _fix_sizes(model), supported_ops()
@@ -49,6 +50,7 @@ def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:
         return None if qualified_op(node) in known else "coreai-onnx lacks the op"
 
     refuse_nodes("Core AI", model.graph.all_nodes(), obstacle)
+    _lower(model)  # Only this shows a form that it lacks, such as a cubic Resize.
     changed = [
         f"'{spec.name}' ({spec.dtype}) is {_NARROWED[spec.dtype.name]}"
         for spec in (*input_specs(model), *output_specs(model))
@@ -79,7 +81,6 @@ def _fix_sizes(model: ir.Model) -> list[str]:
 
 def write(model: ir.Model, draft: Path, destination: Path, options: CoreMLOptions) -> None:
     """Apple's save deletes whatever is at its path, so it is never given the destination."""
-    import coreai_onnx
     from coreai.runtime import AIModelAssetMetadata
 
     ends = (*model.graph.inputs, *model.graph.outputs)
@@ -87,19 +88,25 @@ def write(model: ir.Model, draft: Path, destination: Path, options: CoreMLOption
     metadata = AIModelAssetMetadata()
     for key, text in (model.metadata_props | asset.TENSORS.dump({"tensors": tensors})).items():
         metadata.set_custom(key, text)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # It warns of every float16 model.
-            program = coreai_onnx.convert(ir.to_proto(model))
-    except Exception as error:  # It passes on those of onnx and of Apple's compiler.
-        raise NormfoldError(
-            f"coreai-onnx cannot lower this model. {str(error).strip().rstrip('.')}. "
-            "Convert to .mlpackage or .onnx instead."
-        ) from error
+    program = _lower(model)
     try:
         program.save_asset(saved := draft.with_suffix(".aimodel"), metadata)  # No other case does.
     except RuntimeError as error:
         raise NormfoldError(f"Cannot write {destination}: {error.__cause__ or error}") from error
     saved.rename(draft)
+
+
+def _lower(model: ir.Model) -> Any:
+    import coreai_onnx
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It warns of every float16 model.
+            return coreai_onnx.convert(ir.to_proto(model))
+    except Exception as error:  # It passes on those of onnx and of Apple's compiler.
+        raise NormfoldError(
+            f"coreai-onnx cannot lower this model. {str(error).strip().rstrip('.')}. "
+            "Convert to .mlpackage or .onnx instead."
+        ) from error
 
 
 def own_files(path: Path) -> list[Path]:
