@@ -7,6 +7,7 @@ import click
 
 from normfold.cli.options.common import PATH, shape_option
 from normfold.cli.show.checkpoint import show_checkpoint
+from normfold.cli.show.faults import show_faults
 from normfold.cli.show.terminal import count, emit_json, json_option, say, table
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
     _show_ops(report)
     _show_norms(report)
     show_placement(report.placement)
+    show_faults(report.device_faults)
 
 
 def _remarks(spec: "TensorSpec") -> str:

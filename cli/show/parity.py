@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
+from normfold.cli.show.faults import show_faults
 from normfold.cli.show.terminal import count, say, table
 
 if TYPE_CHECKING:
@@ -97,5 +98,6 @@ def show_parity(parity: "Parity", indent: str = "") -> None:
     if parity.first_divergence is not None:
         for line in divergence_lines(parity.first_divergence):
             say(indent + line)
+    show_faults(parity.device_faults, indent)
     for note in parity.notes:
         say(f"{indent}Note: {note}")

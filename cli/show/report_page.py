@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from normfold.cli.show.faults import describe_fault
 from normfold.cli.show.parity import agreement, answers, divergence_lines, headline, number
 from normfold.cli.show.report_charts import error_chart, range_chart
 from normfold.cli.show.terminal import count, printable
@@ -21,6 +22,7 @@ def write_report(path: Path, parity: Parity, reference: Path, candidate: Path) -
         f"{_text(headline(parity))}.</p>",
         _table("questions", ("Question", "Answer", "Why"), answers(parity)),
         *(f'<p class="faint">{_text(note)}</p>' for note in parity.notes),
+        *(f"<p>{_text(describe_fault(fault))}</p>" for fault in parity.device_faults),
         *_findings(parity),
         *_changes(candidate),
     ]

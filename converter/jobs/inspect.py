@@ -14,6 +14,7 @@ from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
 from normfold.runtime.engines.coreml.placement import Placement, forecast_placement
 from normfold.runtime.engines.table import engine_for
+from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
 from normfold.runtime.formats.table import format_of
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.graph.opaque import Contents, opaque_contents
@@ -42,6 +43,7 @@ class Inspection:
     merged_branches: int
     placement: Placement | None
     preprocessing: dict[str, list[Fit]]
+    device_faults: list[DeviceFault]
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
@@ -50,7 +52,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
     if (contents := opaque_contents(model)) is not None:
         return _inspect_opaque(path, model, contents, shapes or {})
     engine, opset = engine_for(path), model.graph.opset_imports.get("")
-    ops = _count_ops(model)
+    ops, faults = _count_ops(model), device_faults(model)
     # A file for an app runs as it was saved; any other would be folded first.
     saved = None if engine.placement is None else engine.placement(path, model, "auto")
     canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
@@ -72,6 +74,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         report.merged_branches,
         saved or forecast_placement(model),
         {name: found for name, found in fits.items() if found is not None},
+        faults,
     )
 
 
@@ -91,6 +94,7 @@ def _inspect_opaque(path: Path, model: ir.Model, contents: Contents, shapes: Sha
         merged_branches=0,
         placement=None,
         preprocessing={},
+        device_faults=[],
     )
 
 

@@ -65,11 +65,12 @@ def verify(
             raise NormfoldError("--expected needs the --inputs that it was recorded for.")
         if layers or pair:
             raise NormfoldError("--layers and --pair need a reference model, not a recording.")
-        session = as_candidate(reference, device).session
+        saved = as_candidate(reference, device)
+        session = saved.session
         limits = resolve_tolerances(tolerance, session.outputs)
         samples = read_samples(inputs, session.inputs, images)
         found = replay(session, samples, expected, session.half, limits, partial, progress)
-        return verdict(check_recorded_interface(session, names), _NO_GRAPH, found, session, strict)
+        return verdict(check_recorded_interface(session, names), _NO_GRAPH, found, saved, strict)
 
     importing = ImportOptions(trust=trust, example_inputs=example_inputs)
     ours = as_reference(open_source(reference, importing, as_shapes(shape)))

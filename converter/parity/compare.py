@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from normfold.converter.parity.comparison import Comparison
+from normfold.converter.parity.comparison import Comparison, Subject
 from normfold.converter.parity.interface_check import check_interface
 from normfold.converter.parity.output_pairing import pair_by_value
 from normfold.converter.parity.precision import check_precision
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation.check import check_translation
-from normfold.runtime.engines.session import Session
+from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
 from normfold.runtime.graph.opaque import opaque_contents
 
 _OPAQUE = Finding(
@@ -22,7 +22,7 @@ def compare(c: Comparison) -> Parity:
     opaque = opaque_contents(c.candidate.model) is not None
     translation = _OPAQUE if opaque else check_translation(c, precision)
     interface = check_interface(c, translation)
-    parity = verdict(interface, translation, precision, c.candidate.session, c.strict)
+    parity = verdict(interface, translation, precision, c.candidate, c.strict)
     diverges = c.layers and parity.first_divergence is not None
     return replace(
         parity, passed=parity.passed and not diverges, generated_inputs=c.samples is None
@@ -30,8 +30,11 @@ def compare(c: Comparison) -> Parity:
 
 
 def verdict(
-    interface: Finding, translation: Finding, precision: Finding, session: Session, strict: bool
+    interface: Finding, translation: Finding, precision: Finding, candidate: Subject, strict: bool
 ) -> Parity:
+    session, faults = candidate.session, device_faults(candidate.model)
+    if session.emulated:
+        precision = _doubted(precision, faults)
     findings = {"interface": interface, "translation": translation, "precision": precision}
     answers = {finding.answer for finding in findings.values()}
     checked = precision.checked or translation.checked or "failed" in answers
@@ -48,4 +51,14 @@ def verdict(
         translation.first_divergence,
         {question: finding.answer for question, finding in findings.items()},
         {question: finding.reason for question, finding in findings.items()},
+        faults,
     )
+
+
+def _doubted(precision: Finding, faults: list[DeviceFault]) -> Finding:
+    """What a device would give is failed by a certain fault, and left unproved by any other."""
+    if not faults or precision.answer == "failed":
+        return precision
+    worst = max(faults, key=lambda fault: fault.certain)
+    reason = f"on a device, {worst.effect}"
+    return replace(precision, answer="failed" if worst.certain else "unproved", reason=reason)

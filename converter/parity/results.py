@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from normfold.runtime.formats.coreml.faults import DeviceFault
+
 Answer = Literal["passed", "failed", "unproved"]
 
 
@@ -92,6 +94,7 @@ class Parity:
     first_divergence: Divergence | None = None
     questions: dict[str, Answer] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    device_faults: list[DeviceFault] = field(default_factory=list)
 
     @property
     def error(self) -> float:

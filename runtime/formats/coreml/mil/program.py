@@ -17,6 +17,7 @@ from normfold.runtime.base.limits import MAX_NODES, check_limit
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, dtype, fixed, sizes
+from normfold.runtime.formats.coreml.faults import note_op
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
@@ -114,6 +115,7 @@ class _Walk:
                 raise Unreadable(f"with the parameter '{name}'")
             arguments[name] = _converted(name, tensors, parameters[name])
         result = reading(self._b, **arguments)
+        note_op(self._b, op.type, arguments)
         return [result] if isinstance(result, Tensor) else result
 
     def arguments(self, op: Any) -> dict[str, list[Tensor]]:

@@ -10,6 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from normfold.runtime.base.limits import MAX_NODES, check_limit
 from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, fixed, rank, sizes
+from normfold.runtime.formats.coreml.faults import note_layer
 from normfold.runtime.formats.coreml.features import Results
 from normfold.runtime.formats.coreml.mil import elementwise
 from normfold.runtime.formats.coreml.network.blobs import Net
@@ -89,6 +90,7 @@ def _apply(net: Net, layer: Any, kind: str, blobs: dict[str, Tensor]) -> None:
         raise ValueError(f"it reads '{missing[0]}', which nothing before it makes")
     b.begin(layer.name, kind)
     result = LAYERS[kind](net, parameters, *(blobs[name] for name in layer.input))
+    note_layer(b, kind, parameters, [blobs[name] for name in layer.input])
     made = [result] if isinstance(result, Tensor) else result
     if not 0 < len(layer.output) <= len(made):
         raise ValueError(f"it names {len(layer.output)} outputs but makes {len(made)}")
