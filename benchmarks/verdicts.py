@@ -126,7 +126,12 @@ def check_sound(source, folder, totals):
             continue
         parity = normfold.verify(source, candidate)
         answer = parity.questions["translation"]
-        totals.update(["sound", f"sound {answer}"] + ["false alarm"] * (not parity.passed))
+        totals.update(["unspoilt", f"unspoilt, translation {answer}"])
+        if not parity.passed:
+            # Float16 does ruin some models. That is so if precision fails on real samples too.
+            real = normfold.verify(source, candidate, inputs=source.with_suffix(".npz"))
+            ruined = real.questions["precision"] == "failed"
+            totals["unspoilt, but wrong on real samples" if ruined else "false alarm"] += 1
         if not parity.passed or answer != "passed":
             print(f"  {tool.__name__}: {parity.questions} {parity.reasons}", flush=True)
 

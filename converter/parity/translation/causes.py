@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from normfold.converter.parity.results import Divergence
 from normfold.converter.parity.translation.pieces import Pieces
-from normfold.converter.parity.translation.steps import Piece, Run, is_numeric
+from normfold.converter.parity.translation.steps import Piece, Run, is_float, is_numeric
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST, SMALLEST_NORMAL
 from normfold.runtime.graph.norms import ROLES, read_epsilon
@@ -296,8 +296,16 @@ def _listed(ops: Iterable[str]) -> str:
 def _other_op(evidence: Evidence) -> Blame | None:
     """One side has an op that the other lacks, or gives it other settings."""
     ours, theirs = (
-        [node for node in reversed(side) if node.op_type not in _INCIDENTAL]
-        for side in (evidence.nodes, evidence.twins)
+        [
+            node
+            for node in reversed(nodes)
+            if node.op_type not in _INCIDENTAL
+            and (node is nodes[0] or is_float(tensors.get(str(node.outputs[0].name))))
+        ]
+        for nodes, tensors in (
+            (evidence.nodes, evidence.expected[0]),
+            (evidence.twins, evidence.actual),
+        )
     )
     lost = [node for node in ours if all(node.op_type != twin.op_type for twin in theirs)]
     new = [twin.op_type for twin in theirs if all(node.op_type != twin.op_type for node in ours)]

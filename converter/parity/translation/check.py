@@ -84,6 +84,8 @@ class _Check:
         if faults := pieces.faults(self._coverage.shown, every=False):
             (layers := Layers()).add(pieces, pieces.faults(pieces.pairs, every=True) or faults)
             return self._failed(self._diagnosis(faults[0], pieces), where, layers)
+        for value in pieces.misdrawn:
+            return Finding("failed", f"'{value.name}' is drawn from another distribution")
         for value, shape in pieces.misshapen.items():
             theirs = pieces.actual.read(self._examiner.outputs[value].candidate)
             shapes = f"{format_shape(theirs.shape)}, not {format_shape(shape)}"

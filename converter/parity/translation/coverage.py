@@ -42,8 +42,8 @@ class Coverage:
                     doubt = "only the reference draws random numbers for '{}'"
             elif outcome.swamped:
                 doubt = "rounding the weights alone would swamp '{}'"
-            elif piece.depth > _DEEPEST:
-                doubt = f"no tensors could be paired in the {piece.depth} layers up to '{{}}'"
+            elif (depth := max(piece.depth, outcome.depth)) > _DEEPEST:
+                doubt = f"no tensors could be paired in the {depth} layers up to '{{}}'"
             else:
                 self.shown.add(value)
                 self._proved.update(nodes)

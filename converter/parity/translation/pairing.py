@@ -29,6 +29,7 @@ _GLANCE = 24
 _CLOSE, _TIGHT = 0.15, 0.02  # Unrelated tensors are about 0.6 apart, rounded weights make 0.002.
 _ROUNDS = 5  # Each gets past one more place where the models differ grossly.
 _REACH, _LOOK_AHEAD = 24, 5  # Steps searched past such a place, and run to confirm a guess.
+_FOLDED = ("Add", "BatchNormalization", "Div", "Mul", "Sub")  # Into the layer before them.
 _MASK_CARRIERS = MOVES_DATA | {"Add", "Cast", "Max", "Min", "Mul", "Sub", "Where"}
 
 
@@ -159,7 +160,8 @@ def pair_tensors(reference: Program, feeds: Tensors, actual: Run, outputs: Pairs
         loose = [
             v for v in run.makers if v in pairs and v not in pinned and distances.get(v, 0) > _TIGHT
         ]
-        if not loose:
+        named = {pair.reference for pair in namesakes if _chosen(pair, pairs)} | outputs.keys()
+        if all(value in named and distances[value] <= _CLOSE for value in loose):
             break
         if turn and (resumed := _resume(run, matcher, forced, pairs, loose)) is not None:
             pinned[resumed.reference] = pairs[resumed.reference] = resumed
@@ -251,10 +253,14 @@ def _resume(
         ours = {v: a for v, a in run.retrace(start) if v in run.activations and is_numeric(a)}
         theirs = [v for step in actual.active(twin) for v in step.outputs if not actual.is_view(v)]
         for other in [v for v in theirs if v not in taken and v in actual.arrays][:_LOOK_AHEAD]:
+            found = None
             for value in [v for v in ours if v not in pairs and not run.is_view(v)][:_REACH]:
-                for guess in _guesses(matcher, value, ours[value], other):
-                    if _confirms(run, matcher, start, ours, guess):
-                        return guess
+                if found is not None and run.makers[value].op not in _FOLDED:
+                    break
+                guesses = _guesses(matcher, value, ours[value], other)
+                found = next((g for g in guesses if _confirms(run, matcher, start, ours, g)), found)
+            if found is not None:
+                return found
     return None
 
 

@@ -6,7 +6,7 @@ then differs at the end of a piece was made in that piece.
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -69,10 +69,20 @@ class Outcome:
     limit: float = math.nan
     faint: bool = False
     """Whether it differs only where it is next to nothing."""
+    depth: int = 0
+    """That of the wider piece that it had to be judged in."""
 
     @property
     def swamped(self) -> bool:
         return self.agrees and not self.shown and self.error > 0
+
+
+def _law(run: Run, value: ir.Value) -> tuple[object, ...]:
+    """The distribution that a random tensor is drawn from, as far as the node's form tells it."""
+    step = run.makers[value]
+    defaults = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
+    settings = (step.node.attributes.get_float(name, usual) for name, usual in defaults.items())
+    return step.op.removesuffix("Like"), *(f"{number:.2g}" for number in settings)
 
 
 class Pieces:
@@ -84,6 +94,8 @@ class Pieces:
         """Those that hold on this input, in the reference's order."""
         self.misshapen: dict[ir.Value, tuple[int, ...]] = {}
         """The shape of each output whose counterpart is of another size."""
+        self.misdrawn: list[ir.Value] = []
+        """The random tensors that the candidate draws from another distribution."""
         self.gaps: dict[ir.Value, Gap] = {}
 
         def visit(run: Run, value: ir.Value, array: Array) -> Array:
@@ -95,7 +107,9 @@ class Pieces:
                     self.misshapen[value] = array.shape
                 return array
             self.pairs[value] = pair
-            if value not in run.drawn and array.size:
+            if value in run.drawn:
+                self.misdrawn += [value] * (_law(run, value) != _law(actual, pair.candidate))
+            elif array.size:
                 self.gaps[value] = self._gap(pair, theirs, array)
             return pair.to_reference(theirs, array)
 
@@ -245,7 +259,9 @@ class Pieces:
             if hiding and not excused and later.isdisjoint([*dropped, *found]):
                 break
             shown = all(wide.shown for wide in found.values())
-            return found | dict.fromkeys(dropped, Outcome(True, shown))
+            depth = max((self.piece(value, dropped).depth for value in found), default=0)
+            found |= dict.fromkeys(dropped, Outcome(True, shown))
+            return {value: replace(wide, depth=depth) for value, wide in found.items()}
         return {}
 
     def _readers(self, dropped: set[ir.Value]) -> tuple[list[ir.Value], bool]:
