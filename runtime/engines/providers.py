@@ -19,6 +19,7 @@ import onnxruntime as ort
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines import gpu_adapter
+from normfold.runtime.engines.coreml import native
 from normfold.runtime.engines.ort import open_session, reason, session_options
 from normfold.runtime.formats.onnx.read import read_onnx
 from normfold.runtime.graph.dtypes import uses_half
@@ -51,6 +52,7 @@ def _is_mac() -> bool:
 def _require_neural_engine() -> None:
     if not (_is_mac() and platform.machine() == "arm64"):
         raise NormfoldError("The Neural Engine needs a Mac with Apple silicon and an arm64 Python.")
+    native.compute_units("ane")  # A virtual machine has none, and the provider would not say.
 
 
 def _core_ml(units: str, label: str, model_format: str = "MLProgram") -> _Provider:
@@ -140,6 +142,12 @@ def _open(model: ir.Model | Path, provider: _Provider) -> ort.InferenceSession:
 
 def _require_start(provider: _Provider) -> None:
     """Loading a trivial model tells a provider that is broken from a model that it refuses."""
+    if not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+        raise NormfoldError(
+            f"The {provider.label} needs ONNX Runtime 1.24.4 or later, which tells what it leaves "
+            f"on the CPU; this is {ort.__version__}. On a Mac that takes Apple silicon and macOS "
+            "14. Use the device 'cpu', or convert to .mlpackage."
+        )
     failure = f"The {provider.label} does not start. It needs {provider.needs}."
     try:
         started = provider.name in _open(ir.from_onnx_text(_PROBE), provider).get_providers()
