@@ -27,13 +27,17 @@ jobs:
     # Hosted Macs are virtual machines. For the Neural Engine, set the repository variable
     # MAC_RUNNER to the label of a physical one.
     runs-on: ${{ vars.MAC_RUNNER || 'macos-15' }}
-    timeout-minutes: 30
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
         with:
           python-version: "3.12"
-      - run: uv sync --locked
-      - run: uv run normfold devices
-      - name: Compare Apple's runtime with the emulation
-        run: uv run --group dev pytest tests/runtime/engines/coreml/test_on_a_mac.py -rs
+      - run: benchmarks/mac_check.sh mac-check
+      - name: Keep the recordings
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: mac-check
+          path: mac-check
+          retention-days: 30

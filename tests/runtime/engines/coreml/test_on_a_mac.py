@@ -1,6 +1,7 @@
 """Apple's runtime against our emulation of the same file. These run only on a Mac.
 
-A compute unit that the Mac lacks, or on which Core ML would run nothing, is skipped.
+A compute unit that the Mac lacks, or on which Core ML would run nothing, is skipped. The packages
+that normfold writes are run by benchmarks/mac_record.py.
 """
 
 import json
@@ -39,13 +40,6 @@ def assert_agrees(path, feeds, limit=FLOAT32, device="cpu"):
     for (name, got), wanted in zip(session.run(feeds).items(), emulate(path, feeds), strict=True):
         assert got.shape == wanted.shape, name
         assert np.linalg.norm(got - wanted) <= limit * np.linalg.norm(wanted), name
-
-
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", FLOAT32), ("fp16", FLOAT16)])
-def test_a_trained_network_that_we_wrote(fashion, tmp_path, precision, limit):
-    normfold.convert(fashion, tmp_path / "m.mlpackage", precision=precision)
-    image = np.random.default_rng(0).random((1, 1, 28, 28), np.float32)
-    assert_agrees(tmp_path / "m.mlpackage", {"image": image}, limit)
 
 
 @pytest.fixture(scope="module")
