@@ -13,6 +13,7 @@ from normfold.converter.targets.refusals import qualified_op, refuse_nodes
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreai import asset
 from normfold.runtime.formats.coreai.process import require_coreai
+from normfold.runtime.graph.dtypes import uses_half
 from normfold.runtime.graph.interface import format_shape, input_specs, output_specs
 from normfold.runtime.graph.shape_limits import usual_shapes
 
@@ -85,8 +86,9 @@ def write(model: ir.Model, draft: Path, destination: Path, options: CoreMLOption
 
     ends = (*model.graph.inputs, *model.graph.outputs)
     tensors = {value.name: value.metadata_props for value in ends if value.metadata_props}
+    facts = asset.GRAPH_FACTS.dump({"tensors": tensors, "half": uses_half(model)})
     metadata = AIModelAssetMetadata()
-    for key, text in (model.metadata_props | asset.TENSORS.dump({"tensors": tensors})).items():
+    for key, text in (model.metadata_props | facts).items():
         metadata.set_custom(key, text)
     program = _lower(model)
     try:

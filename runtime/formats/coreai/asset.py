@@ -8,8 +8,9 @@ from normfold.runtime.base.record import Record
 
 PROGRAM, HASH, METADATA = "main.mlirb", "main.hash", "metadata.json"
 
-TENSORS = Record("normfold.tensors", 1)
-"""The metadata of each input and output, for which the format has no place of its own."""
+GRAPH_FACTS = Record("normfold.graph", 1)
+"""What the program does not show: under `tensors`, the metadata of each input and output, and under
+`half`, whether it was narrowed. Weights that were rounded may have been widened again."""
 
 
 def check_whole(path: Path) -> None:

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import check_shape
-from normfold.runtime.formats.coreai.asset import TENSORS, check_whole
+from normfold.runtime.formats.coreai.asset import GRAPH_FACTS, check_whole
 from normfold.runtime.formats.coreai.process import CoreAIProcess
 from normfold.runtime.graph.opaque import Contents, opaque_model
 
@@ -43,18 +44,19 @@ def read_aimodel(path: Path) -> ir.Model:
             f"{path} has the functions {', '.join(functions)}; only 'main' or a lone one is run."
         )
     inputs, outputs = ([_value(path, *pair) for pair in side] for side in functions[name])
-    half = not {"Float16", "BFloat16"}.isdisjoint(found["computed"])
+    texts = {key: text for key, text in found["metadata"].items() if isinstance(text, str)}
+
+    def apply(facts: dict[str, Any]) -> bool:
+        for value in (*inputs, *outputs):
+            value.metadata_props.update(facts["tensors"].get(value.name, {}))
+        return bool(facts["half"])
+
+    narrowed = GRAPH_FACTS.load(texts, apply)
+    half = narrowed or not {"Float16", "BFloat16"}.isdisjoint(found["computed"])
     contents = Contents(dict(found["ops"]), sum(count for _, count in found["stored"]), half)
     model = opaque_model(inputs, outputs, contents)
     model.graph.name = name
-    texts = {key: text for key, text in found["metadata"].items() if isinstance(text, str)}
     model.metadata_props.update(texts)
-
-    def annotate(fields: dict[str, dict[str, dict[str, str]]]) -> None:
-        for value in (*inputs, *outputs):
-            value.metadata_props.update(fields["tensors"].get(str(value.name), {}))
-
-    TENSORS.load(texts, annotate)
     return model
 
 

@@ -7,7 +7,7 @@ import pytest
 from core_ai import apple_outputs
 from half_models import noise
 from small_models import oracle, relative_error, residual_net, save_text, spoil
-from tuning_models import cnn, images
+from tuning_models import cnn, images, save
 
 import normfold
 from normfold import CoreMLOptions, NormfoldError
@@ -80,6 +80,16 @@ def test_names_and_types_are_the_sources(tmp_path):
     assert "'input.1' (int64) is int32" in report.notes[0]
     assert list(found) == ["é 1", "a/b:0"]
     np.testing.assert_array_equal(found["é 1"], feeds["a/b:0"][:, [2, 0]])
+
+
+def test_rounded_weights_count_as_float16_though_no_op_is_left_in_it(tmp_path):
+    text = "g (float[6,1,8] x) => (float[6,1,1,4] y) { y = LSTM<hidden_size = 4>(x, w, r) }"
+    source = save(tmp_path / "in.onnx", text, w=(1, 16, 8), r=(1, 16, 4))
+
+    [output] = normfold.convert(source, tmp_path / "out.aimodel").outputs
+
+    assert output.float32_ops == ["y"]
+    assert output.parity.passed and output.parity.error > 1e-4
 
 
 def test_a_package_keeps_its_preprocessing_and_classes(fashion, tmp_path):
