@@ -8,7 +8,10 @@ import onnx_ir as ir
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import builder_before
+from normfold.runtime.graph.edits import supersede
 from normfold.runtime.graph.values import constant, maker, op, operand
+
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,40 @@ def read_quantised(value: ir.Value | None) -> Quantised | None:
     if not -codes.ndim <= axis < codes.ndim or scale.shape != (codes.shape[axis],):
         return None
     return Quantised(node, codes, scale, zero.ravel(), axis % codes.ndim)
+
+
+def expanded(node: ir.Node) -> Array | None:
+    """The result of any DequantizeLinear of constants, blocks and 8-bit floats included."""
+    codes, scale, given = constant(node.inputs[0]), constant(node.inputs[1]), operand(node, 2)
+    zero = np.zeros(()) if given is None else constant(given)
+    if codes is None or scale is None or zero is None:
+        return None
+    axis, block = node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0)
+
+    def spread(parameter: Array) -> Array:
+        parameter = parameter.astype(np.float32)
+        if parameter.size == 1:
+            return parameter.reshape(())
+        if block:
+            return np.take(parameter, np.arange(codes.shape[axis]) // block, axis)
+        return parameter.reshape(-1, *[1] * (codes.ndim - 1 - axis % codes.ndim))
+
+    kind = node.outputs[0].dtype
+    with np.errstate(over="ignore"):
+        real = (codes.astype(np.float32) - spread(zero)) * spread(scale)
+        return np.asarray(real, scale.dtype if kind is None else kind.numpy())
+
+
+def transpose_codes(transpose: ir.Node) -> None:
+    """Replace a Transpose of quantised weights with weights that are stored in that order."""
+    weights, result = read_quantised(transpose.inputs[0]), transpose.outputs[0]
+    if weights is None:
+        return
+    order = list(transpose.attributes.get_ints("perm", range(weights.codes.ndim)[::-1]))
+    if sorted(order) != list(range(weights.codes.ndim)):
+        return
+    b = builder_before(transpose)
+    codes = b.constant(weights.codes.transpose(order), f"{result.name}.codes")
+    attributes: dict[str, Any] = {**weights.node.attributes, "axis": order.index(weights.axis or 0)}
+    grid = weights.node.inputs[1:]
+    supersede(result, b.op("DequantizeLinear", codes, *grid, like=result, **attributes))

@@ -10,6 +10,7 @@ from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import alias, set_inputs, supersede
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.graph.ops import POOLS
+from normfold.runtime.graph.quantised import read_quantised, transpose_codes
 from normfold.runtime.graph.values import (
     attribute,
     constant,
@@ -24,6 +25,7 @@ from normfold.runtime.graph.values import (
     rank,
     sizes,
     unique_name,
+    use_count,
 )
 from normfold.runtime.graph.windows import read_window
 
@@ -66,6 +68,9 @@ def _cast_like(node: ir.Node) -> None:
 def _transpose(node: ir.Node) -> None:
     """Channels-last exporters wrap every layer in a pair that cancels."""
     x, order = node.inputs[0], node.attributes.get_ints("perm")
+    if x is not None and use_count(x) == 1 and read_quantised(x) is not None:
+        transpose_codes(node)
+        return
     if x is None or order is None:
         return
     before = x.producer()

@@ -14,6 +14,7 @@ from normfold.converter.targets.coreml.ops import (
     padding,
     pools,
     products,
+    quantisers,
     recurrent,
     reductions,
     resizing,
@@ -41,7 +42,7 @@ class Lowering:
 LOWERINGS: dict[str, Lowering] = {
     # Convolutions, pools and products
     "Conv": Lowering(convolutions.conv),
-    "ConvTranspose": Lowering(convolutions.conv_transpose, (1,)),
+    "ConvTranspose": Lowering(convolutions.conv_transpose),
     "AveragePool": Lowering(pools.average_pool),
     "MaxPool": Lowering(pools.max_pool),
     "LpPool": Lowering(pools.lp_pool),
@@ -59,6 +60,9 @@ LOWERINGS: dict[str, Lowering] = {
     "RNN": Lowering(recurrent.rnn, (1, 2, 3, 4)),
     "STFT": Lowering(spectra.stft, (1, 2, 3)),
     "DFT": Lowering(spectra.dft, (1, 2)),
+    # Quantisation
+    "QuantizeLinear": Lowering(quantisers.quantize),
+    "DequantizeLinear": Lowering(quantisers.dequantize),
     # Norms
     "BatchNormalization": Lowering(norms.batch_norm, (1, 2, 3, 4)),
     "InstanceNormalization": Lowering(norms.instance_norm),

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.targets.coreml import stored
 from normfold.converter.targets.coreml.mil import (
     MAX_RANK,
     Unsupported,
@@ -144,7 +145,11 @@ def unsqueeze(x: Var, axes: Sequence[int]) -> Var:
 
 
 def transpose(x: Var, order: Sequence[int]) -> Var:
-    return x if list(order) == sorted(order) else mb.transpose(x=x, perm=list(order))
+    if list(order) == sorted(order):
+        return x
+    if stored.is_compressed(x):
+        return stored.transposed(x, order)
+    return mb.transpose(x=x, perm=list(order))
 
 
 def swap(x: Var, first: int, second: int) -> Var:

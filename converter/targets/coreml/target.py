@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.passes.interface.prepare import fit_interface
+from normfold.converter.targets.coreml.quantised import fit_quantised
 from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import package
@@ -15,6 +16,7 @@ from normfold.runtime.graph.interface import input_specs, output_specs
 def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:
     """Settle the interface, and refuse all that Core ML lacks at once."""
     notes = fit_interface(model, options)
+    notes += fit_quantised(model, options.version)
     check_support(model.graph)
     changed = [
         f"'{spec.name}' ({spec.dtype}) is {'int32' if spec.dtype.kind in 'iu' else 'float32'}"

@@ -11,6 +11,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import features, package
 from normfold.runtime.formats.coreml.builder import Decoder, dtype, rank
 from normfold.runtime.formats.coreml.features import Origin, Results
+from normfold.runtime.formats.coreml.mil.compression import settle_weights
 from normfold.runtime.formats.coreml.mil.program import read_program
 from normfold.runtime.formats.coreml.network.walk import (
     NETWORKS,
@@ -88,6 +89,7 @@ def _read(path: Path, spec: Any) -> ir.Model:
     refusals.check()
     if not b.graph.outputs:
         raise NormfoldError("It has no outputs.")
+    settle_weights(b.graph)
     return _model(b.graph, spec.description.metadata, whole)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.targets.coreml import mil
+from normfold.converter.targets.coreml import mil, stored
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.ops.windows import checked_window, pad_arguments, padded
 from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, size, sliced
@@ -17,6 +17,12 @@ def _kernel(weight: Var) -> list[int]:
     return [fixed_size(weight, axis) for axis in range(2, weight.rank)]
 
 
+def _constant_weights(weight: Var, kind: str) -> Var:
+    if (found := stored.as_stored(weight)) is None:
+        raise Unsupported(f"the weights of {kind} convolution must be constant")
+    return found
+
+
 def _with_bias(op: str, x: Var, bias: Var, **arguments: Any) -> Var:
     if bias is None or bias.val is not None:
         return getattr(mb, op)(x=x, bias=bias, **arguments)
@@ -25,8 +31,8 @@ def _with_bias(op: str, x: Var, bias: Var, **arguments: Any) -> Var:
 
 def conv(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     window = checked_window(node, _kernel(weight))
-    if weight.val is None and (x.rank == 5 or max(window.dilations) > 1):
-        raise Unsupported("the weights of a 3-D or dilated convolution must be constant")
+    if x.rank == 5 or max(window.dilations) > 1:
+        weight = _constant_weights(weight, "a 3-D or dilated")
     pads = window.padding(known(x)[2:])
     return _with_bias(
         "conv", x, bias, weight=weight, strides=window.strides, dilations=window.dilations,
@@ -36,6 +42,7 @@ def conv(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
 
 def conv_transpose(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     """Only even padding is left to Core ML, as in Apple's converters; the rest is cropped after."""
+    weight = _constant_weights(weight, "a transposed")
     window = checked_window(node, _kernel(weight))
     crops = _transposed_crops(node, x, window)
     even = all(before == after >= 0 for before, after in crops)

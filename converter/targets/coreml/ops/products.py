@@ -6,7 +6,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.targets.coreml import mil, sizes
+from normfold.converter.targets.coreml import mil, sizes, stored
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, sliced
 
@@ -45,7 +45,7 @@ def gemm(node: ir.Node, a: Var, b: Var, c: Var = None) -> Var:
     flip_a, flip_b = (bool(node.attributes.get_int(key, 0)) for key in ("transA", "transB"))
     if c is not None and beta != 1:
         c = mb.mul(x=c, y=beta) if beta else None
-    if b.val is None or alpha != 1 or not mil.is_float(a):
+    if not stored.is_stored(b) or alpha != 1 or not mil.is_float(a):
         y = _product(a, b, flip_a, flip_b)
         y = y if alpha == 1 else mb.mul(x=y, y=alpha)
     else:
@@ -57,7 +57,7 @@ def gemm(node: ir.Node, a: Var, b: Var, c: Var = None) -> Var:
 
 
 def matmul(node: ir.Node, a: Var, b: Var) -> Var:
-    if b.val is not None and b.rank == 2 and 2 <= a.rank <= 3 and mil.is_float(a):
+    if stored.is_stored(b) and b.rank == 2 and 2 <= a.rank <= 3 and mil.is_float(a):
         return mb.linear(x=a, weight=sizes.swap(b, 0, 1))
     left = sizes.unsqueeze(a, [0]) if a.rank == 1 else a
     y = _product(left, sizes.unsqueeze(b, [1]) if b.rank == 1 else b)

@@ -1,15 +1,46 @@
-"""Readings of the `constexpr_` ops, which store weights compressed. All are expanded at once."""
+"""Readings of the `constexpr_` ops, which store weights compressed.
+
+Bytes with a scale for the tensor or for each channel are read as a DequantizeLinear, so that they
+stay small when converted again. The others are expanded at once.
+"""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from normfold.runtime.base.limits import check_shape
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml.blob import unpack_bits
 from normfold.runtime.formats.coreml.builder import Decoder, choose, positive
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
+from normfold.runtime.graph.builder import Tensor
+from normfold.runtime.graph.edits import discard
+from normfold.runtime.graph.quantised import BYTES, expanded, transpose_codes
+from normfold.runtime.graph.values import op
+
+
+def as_array(x: Tensor) -> Tensor:
+    """Quantised weights, expanded for a reading that needs their numbers; else `x` itself."""
+    node = x.producer() if isinstance(x, ir.Value) else None
+    array = expanded(node) if node is not None and op(node) == "DequantizeLinear" else None
+    return x if array is None else array
+
+
+def settle_weights(graph: ir.Graph) -> None:
+    """Store quantised weights as their layers read them, and drop those that were expanded."""
+    for node in list(graph.all_nodes()):
+        if op(node) == "Transpose":
+            transpose_codes(node)
+    discard([node.outputs[0] for node in graph.all_nodes() if op(node) == "DequantizeLinear"])
+
+
+def _dequantised(b: Decoder, codes: Array, scale: Array, zero: Array, axis: int) -> Tensor:
+    if scale.size == zero.size == 1:
+        return b.op("DequantizeLinear", codes, scale.reshape(()), zero.reshape(()))
+    grid = (np.broadcast_to(x.ravel(), codes.shape[axis]) for x in (scale, zero))
+    return b.op("DequantizeLinear", codes, *grid, axis=axis)
 
 
 def cast(b: Decoder, source_val: Array, output_dtype: str) -> Array:
@@ -18,7 +49,10 @@ def cast(b: Decoder, source_val: Array, output_dtype: str) -> Array:
 
 def affine_dequantize(
     b: Decoder, quantized_data: Array, zero_point: Array, scale: Array, axis: int
-) -> Array:
+) -> Tensor:
+    if quantized_data.dtype in BYTES and zero_point.dtype == quantized_data.dtype:
+        axis = positive(axis, quantized_data.ndim)
+        return _dequantised(b, quantized_data, scale, zero_point, axis)
     along = [1] * quantized_data.ndim
     along[axis] = -1
     shifted = quantized_data.astype(np.float32) - zero_point.reshape(along)
@@ -27,8 +61,17 @@ def affine_dequantize(
 
 def blockwise_shift_scale(
     b: Decoder, data: Array, scale: Array, offset: Array | None = None
-) -> Array:
+) -> Tensor:
     """scale * (data - offset), with one scale and offset for each block of the data."""
+    zero = np.zeros(scale.shape, data.dtype) if offset is None else offset
+    axis = int(np.argmax(scale.shape or [1]))
+    by_channel = scale.ndim == data.ndim > 0 and scale.size == scale.shape[axis] == data.shape[axis]
+    if data.dtype in BYTES and zero.dtype == data.dtype and (by_channel or scale.size == 1):
+        return _dequantised(b, data, scale, zero, axis)
+    return _shifted_and_scaled(data, scale, offset)
+
+
+def _shifted_and_scaled(data: Array, scale: Array, offset: Array | None) -> Array:
     blocks = _in_blocks(data, scale.shape).astype(np.float32)
     spread = [size for count in scale.shape for size in (count, 1)]
     if offset is not None:
@@ -83,7 +126,7 @@ def lut_to_sparse(
 def sparse_blockwise_shift_scale(
     b: Decoder, data_mask: Array, nonzero_data: Array, scale: Array, offset: Array | None = None
 ) -> Sequence[Array]:
-    dense = blockwise_shift_scale(b, sparse_to_dense(b, nonzero_data, data_mask), scale, offset)
+    dense = _shifted_and_scaled(sparse_to_dense(b, nonzero_data, data_mask), scale, offset)
     return data_mask, dense[data_mask != 0]
 
 

@@ -19,6 +19,7 @@ from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, dtype, fixed, sizes
 from normfold.runtime.formats.coreml.faults import note_op
 from normfold.runtime.formats.coreml.features import Origin, Results
+from normfold.runtime.formats.coreml.mil.compression import as_array
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
 from normfold.runtime.formats.coreml.refusals import Refusals
@@ -177,7 +178,7 @@ def _converted(name: str, tensors: list[Tensor], kind: Any) -> Any:
         return tensors
     if kind == Tensor:
         return _single_value(tensors)
-    arrays = [tensor for tensor in tensors if isinstance(tensor, np.ndarray)]
+    arrays = [tensor for tensor in map(as_array, tensors) if isinstance(tensor, np.ndarray)]
     if len(arrays) < len(tensors):
         raise Unreadable(f"with a computed '{name}'")
     return _CONVERSIONS[kind](arrays)
