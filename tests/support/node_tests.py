@@ -178,7 +178,7 @@ wrong. An op for which onnx has no test has 0 in both columns.
 - ONNX output keeps every op, listed or not.
 
 Not written: `NonMaxSuppression` (export a detector up to its boxes and scores, and suppress in the
-app), `DeformConv`, loops, random ops, quantised ops, bitwise ops and strings. Nor are two names
+app), `DeformConv`, loops, random ops, bitwise ops and strings. Nor are two names
 that onnx2coreml lists: `com.microsoft::Inverse`, which no convolutional network needs, and
 `ScaledDotProductAttention`, which is that tool's own fusion of MatMul and Softmax.
 
