@@ -44,6 +44,12 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
         say(f"{title}:")
         for spec in specs:
             say(f"  {spec}{_remarks(spec)}")
+    if report.state:
+        say("State, kept between predictions:")
+        for spec in report.state:
+            say(f"  {spec}{_remarks(spec)}")
+    for name, pin in report.pins.items():
+        say(f"Pinned: {name} = {pin}")
     for name, fits in report.preprocessing.items():
         usual = " or ".join(f"{fit.name} ({fit.flags})" for fit in fits) or "none of the usual"
         say(f"Preprocessing that fits the first norms of '{name}': {usual}")

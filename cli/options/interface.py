@@ -20,6 +20,13 @@ def _range(text: str) -> tuple[str, list[SizeRange]]:
     return name, [SizeRange(ends[0], ends[-1], *ends[1:-1]) for ends in sizes]
 
 
+def _state(text: str) -> tuple[str, str]:
+    name, _, output = text.partition("=")
+    if not (name and output):
+        raise click.BadParameter(f"'{text}' is not an input and an output, such as state=stateN.")
+    return name, output
+
+
 def _gather(flags: dict[str, Any]) -> None:
     """An image input is built from the flags of `sample_options`, so that both mean the same."""
     given = click.get_current_context().params
@@ -43,6 +50,7 @@ def _gather(flags: dict[str, Any]) -> None:
         enumerated={name: [s for n, s in shapes if n == name] for name, _ in shapes},
         ranges=flags.pop("ranges"),
         minimum_os=flags.pop("minimum_os"),
+        state=flags.pop("state"),
     )
 
 
@@ -79,6 +87,15 @@ interface_options = option_group(
         multiple=True,
         metavar="[NAME=]1,3,LOW..HIGH,...",
         help="Core ML: sizes that may vary, each LOW..HIGH or LOW..DEFAULT..HIGH.",
+    ),
+    click.option(
+        "--state",
+        type=_state,
+        multiple=True,
+        callback=once_each,
+        metavar="INPUT=OUTPUT",
+        help="Core ML: keep this output as state, and feed it to the input in the next prediction. "
+        "May be repeated. Needs iOS18.",
     ),
     click.option(
         "--minimum-os",

@@ -4,10 +4,29 @@ from typing import Any
 
 import click
 
-from normfold.cli.options.common import PATH, option_group, shape_option, verdict_options
+from normfold.cli.options.common import PATH, once_each, option_group, shape_option, verdict_options
 from normfold.cli.options.interface import interface_options
 from normfold.cli.options.samples import sample_options
 from normfold.cli.show.terminal import json_option
+
+
+def _pin(text: str) -> tuple[str, list[float]]:
+    name, _, value = text.rpartition("=")
+    try:
+        numbers = [_number(part.strip().lower()) for part in value.strip("[]() ").split(",")]
+    except ValueError:
+        numbers = []
+    if not (name and numbers):
+        raise click.BadParameter(f"'{text}' is not a name and numbers, such as sr=16000.")
+    return name, numbers
+
+
+def _number(text: str) -> float:
+    """Whole numbers stay exact."""
+    if text in ("true", "false"):
+        return text == "true"
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
 
 output_options = option_group(
     click.option(
@@ -20,6 +39,14 @@ output_options = option_group(
         help="An .onnx file, .mlpackage or .aimodel to write. May be repeated.",
     ),
     shape_option("Fix an input's sizes in the saved model."),
+    click.option(
+        "--pin",
+        type=_pin,
+        multiple=True,
+        callback=once_each,
+        metavar="NAME=VALUE",
+        help="Freeze an input at a number, or numbers with commas. May be repeated.",
+    ),
     click.option(
         "--precision",
         type=click.Choice(["fp32", "fp16"]),

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.outputs import files_read, output_paths, plan_outputs
+from normfold.converter.pipeline.pins import pin_as_asked
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.pipeline.settings import Keywords, Settings, takes_settings
 from normfold.converter.sources.options import ImportOptions
@@ -50,4 +51,5 @@ def convert(
     )
     opened = open_source(source, importing, as_shapes(settings.shape))
     read = files_read([source, weights], [inputs], [opened.model])
+    opened, settings = pin_as_asked(opened, settings)
     return export(opened, plan_outputs(paths, settings, opened.model, read), inputs, progress)

@@ -1,7 +1,7 @@
 """What a model takes, returns and holds, and what converting it would do to its norms."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,7 +18,9 @@ from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
 from normfold.runtime.formats.table import format_of
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.graph.opaque import Contents, opaque_contents
+from normfold.runtime.graph.pins import Pin, recorded_pins
 from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
+from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.values import weights
 
 
@@ -44,6 +46,8 @@ class Inspection:
     placement: Placement | None
     preprocessing: dict[str, list[Fit]]
     device_faults: list[DeviceFault]
+    state: list[TensorSpec] = field(default_factory=list)
+    pins: dict[str, Pin] = field(default_factory=dict)
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
@@ -59,13 +63,13 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
     inputs, outputs = input_specs(model), output_specs(model)
     parameters = sum(tensor.size for tensor in weights(model))
     fits = {spec.name: usual_fits(model, spec.name) for spec in inputs}
-    report = fold(model)
+    report, pairs = fold(model), state_pairs(model)
     return Inspection(
         path,
         "pt2" if path.suffix.lower() == ".pt2" else format_of(path).name,
         None if saved else opset,
-        inputs,
-        outputs,
+        [spec for spec in inputs if spec.name not in pairs],
+        [spec for spec in outputs if spec.name not in pairs.values()],
         class_names(model),
         parameters,
         ops,
@@ -75,6 +79,8 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         saved or forecast_placement(model),
         {name: found for name, found in fits.items() if found is not None},
         faults,
+        state=[spec for spec in inputs if spec.name in pairs],
+        pins=recorded_pins(model),
     )
 
 
@@ -95,6 +101,7 @@ def _inspect_opaque(path: Path, model: ir.Model, contents: Contents, shapes: Sha
         placement=None,
         preprocessing={},
         device_faults=[],
+        pins=recorded_pins(model),
     )
 
 

@@ -16,13 +16,13 @@ from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import check_output, staged
 from normfold.runtime.base.types import Array, Progress, Tensors
-from normfold.runtime.engines.session import plan_runs, stream
+from normfold.runtime.engines.session import plan_runs, stream, take_samples
 from normfold.runtime.engines.table import engine_for
 from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.samples.class_names import read_class_names
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import read_samples, row_names
+from normfold.runtime.samples.read import row_names
 
 
 @dataclass
@@ -64,7 +64,7 @@ def run(
     if output is not None:
         check_output(output, files_read([path, classes], [inputs], [model]))
     session = engine.load(path, model, device, 0)
-    samples = read_samples(inputs, session.inputs, images)
+    samples = take_samples(session, inputs, images)
     check_image_files(model, samples, images)
     del model
     runs, known, files = plan_runs(session, samples), names or session.classes, row_names(samples)

@@ -12,6 +12,7 @@ from normfold.converter.passes.interface.options import by_input
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.passes import prepare
+from normfold.converter.pipeline.pins import pin_as_asked
 from normfold.converter.pipeline.preprocessing import check_image_files, check_image_inputs
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.pipeline.settings import Settings
@@ -25,10 +26,12 @@ from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
 from normfold.runtime.graph.interface import class_names, input_specs
 from normfold.runtime.graph.opaque import require_graph
+from normfold.runtime.graph.pins import recorded_pins
 from normfold.runtime.graph.shapes import as_shapes
 from normfold.runtime.graph.values import constant, initializer_to_input, label, operands
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.samples.rows import LazyRows
+from normfold.runtime.samples.withheld import check_pinned
 from normfold.runtime.training.buffers import return_freed_memory
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.parameters import is_norm, own_norms, own_weights, store
@@ -48,6 +51,8 @@ class Tuning:
         self.model = read_model(source)
         require_graph(self.model, source)
         self.files = files_read([source], [inputs], [self.model])
+        pinned, settings = pin_as_asked(Source(self.model), settings)
+        self._notes = pinned.notes
         self.classes = settings.app.classes or class_names(self.model)
         if not any(target_for(path).takes_options for path in self.paths):
             # Class names also label the samples, so they are of use with any output.
@@ -70,6 +75,7 @@ class Tuning:
                 "are: they use no stored statistics, or lie inside a branch or loop."
             )
         specs = input_specs(self.model)
+        check_pinned(inputs, recorded_pins(self.model), len(specs))
         samples = read_samples(inputs, specs, settings.images)
         self.warnings += check_image_files(self.model, samples, settings.images, settings.check)
         self.warnings += check_image_inputs(self.model, settings.app, None, settings.check)
@@ -156,7 +162,7 @@ class Tuning:
         outputs = self._plan(paths or self.paths)
         half = uses_half(self.model) or any(output.half for output in outputs)
         samples = self._some_samples(RANGED_SAMPLES if half else CHECKED_SAMPLES)
-        report = export(Source(self.model.clone()), outputs, samples, tuned=True)
+        report = export(Source(self.model.clone(), self._notes), outputs, samples, tuned=True)
         report.warnings[:0] = self.warnings
         return report
 

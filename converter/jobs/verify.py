@@ -18,16 +18,20 @@ from normfold.converter.parity.interface_check import check_recorded_interface
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.recorded import replay
 from normfold.converter.parity.results import Finding, Parity
+from normfold.converter.parity.streams import read_inputs
+from normfold.converter.pipeline.pins import pin_as_recorded
 from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Progress
+from normfold.runtime.engines.session import take_samples
+from normfold.runtime.engines.stateful import carrying
 from normfold.runtime.graph.shapes import ShapeArgument, as_shapes, resolve_shapes
 from normfold.runtime.samples.class_names import read_class_names
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import SampleSource, read_samples
+from normfold.runtime.samples.read import SampleSource
 
 _NO_GRAPH = Finding("unproved", "a recording has no inside to compare", checked=False)
 
@@ -66,17 +70,22 @@ def verify(
         if layers or pair:
             raise NormfoldError("--layers and --pair need a reference model, not a recording.")
         saved = as_candidate(reference, device)
-        session = saved.session
+        session = carrying(saved.session, saved.model)
         limits = resolve_tolerances(tolerance, session.outputs)
-        samples = read_samples(inputs, session.inputs, images)
+        samples = take_samples(session, inputs, images)
         found = replay(session, samples, expected, session.half, limits, partial, progress)
         return verdict(check_recorded_interface(session, names), _NO_GRAPH, found, saved, strict)
 
     importing = ImportOptions(trust=trust, example_inputs=example_inputs)
-    ours = as_reference(open_source(reference, importing, as_shapes(shape)))
+    opened = open_source(reference, importing, as_shapes(shape))
     theirs = as_candidate(candidate, device)
+    ours = as_reference(pin_as_recorded(opened, theirs.model))
     interfaces = match_interfaces(ours.model, theirs.model, {"": images or ImageOptions()}, pair)
-    given = None if inputs is None else interfaces.read(inputs, images)
+    given = (
+        None
+        if inputs is None
+        else read_inputs(interfaces, ours.model, theirs.model, inputs, images)
+    )
     if given is not None and not interfaces.images:
         check_image_files(ours.model, given, images)
     comparison = Comparison(

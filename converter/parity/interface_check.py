@@ -16,7 +16,9 @@ from normfold.converter.parity.results import Answer, Finding
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.session import Session
 from normfold.runtime.graph.interface import TensorSpec
+from normfold.runtime.graph.pins import describe_pins, recorded_pins
 from normfold.runtime.graph.shape_limits import input_limits, shape_limits
+from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.values import is_read
 
 Remark = tuple[Answer, str]
@@ -25,6 +27,8 @@ Remark = tuple[Answer, str]
 def check_interface(c: Comparison, translation: Finding) -> Finding:
     remarks = [
         *_ends(c),
+        *_pins(c),
+        *_state(c),
         *_classes(c.reference.session.classes, c.candidate.session.classes, c.classes),
     ]
     for spec, other in c.interfaces.inputs:
@@ -61,6 +65,22 @@ def _ends(c: Comparison) -> Iterator[Remark]:
     for spec, other in c.interfaces.inputs:
         if other is None and spec.name in used:
             yield "unproved", f"the candidate has no input for '{spec.name}'"
+
+
+def _pins(c: Comparison) -> Iterator[Remark]:
+    """By now the reference has been given the candidate's pins, for the inputs that it had."""
+    ours, theirs = recorded_pins(c.reference.model), recorded_pins(c.candidate.model)
+    for name, pin in theirs.items():
+        if name in ours and ours[name].numbers != pin.numbers:
+            yield "failed", f"'{name}' is pinned to {pin}, but to {ours[name]} in the reference"
+    if shared := {name: pin for name, pin in theirs.items() if name in ours}:
+        yield "passed", f"the file has pinned {describe_pins(shared)}, so the reference is fed that"
+
+
+def _state(c: Comparison) -> Iterator[Remark]:
+    ours, theirs = state_pairs(c.reference.model), state_pairs(c.candidate.model)
+    if names := ", ".join(map(repr, theirs or ours)):
+        yield "passed", f"each model carries its own state in {names}"
 
 
 def _sizes(spec: TensorSpec) -> tuple[int, ...]:

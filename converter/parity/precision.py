@@ -13,11 +13,13 @@ from normfold.converter.parity.jitter import jittered
 from normfold.converter.parity.judge import Inside, Judge, Scores, finding_on_samples
 from normfold.converter.parity.metric import Tally, describe_miss, usual_tolerance, worst_output
 from normfold.converter.parity.results import Finding, OutputParity
+from normfold.converter.parity.streams import Stream, as_steps, describe_steps, find_stream, follow
 from normfold.converter.parity.trials import Trial, Trials, make_trials
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Runner, Tensors
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import exact_session
+from normfold.runtime.graph.state import Carry, state_pairs
 
 # A candidate may be this many times further off than the reference is with its weights rounded.
 # Float32 also rounds within each sum; float16's sums are float32, and only their results round.
@@ -31,13 +33,15 @@ _ADVICE = "Give real ones with --inputs."
 
 @dataclass(frozen=True)
 class _Runs:
-    """The two models as they are run: with `draws`, both are fed the same noise."""
+    """The two models as they are run: with `draws`, both are fed the same noise, and in a `stream`
+    each is fed its own state."""
 
     trials: Trials
     model: ir.Model
     reference: Runner
     candidate_model: ir.Model
     candidate: Runner
+    stream: Stream
     draws: SharedDraws | None = None
 
     def trial(self, index: int) -> Trial:
@@ -50,8 +54,11 @@ class _Runs:
 
     def __iter__(self) -> Iterator[tuple[Trial, Tensors]]:
         """Each trial, with the reference's outputs."""
-        for trial in map(self.trial, range(len(self.trials))):
-            yield trial, trial.expected or self.reference(trial.reference)
+        trials = map(self.trial, range(len(self.trials)))
+        if self.stream:
+            yield from follow(self.reference, self.stream, trials, self.trials)
+        else:
+            yield from ((t, t.expected or self.reference(t.reference)) for t in trials)
 
 
 def check_precision(c: Comparison) -> Finding:
@@ -80,6 +87,8 @@ def check_precision(c: Comparison) -> Finding:
         f"Output '{name}' is not judged: the reference gives other results each time that it runs."
         for name in random
     ]
+    if runs.stream:
+        notes.append(describe_steps(runs.trials))
     if random and found.answer != "failed":
         reason = f"'{random[0]}' depends on random numbers"
         found = replace(found, answer="unproved", reason=reason, checked=bool(outputs))
@@ -88,7 +97,9 @@ def check_precision(c: Comparison) -> Finding:
 
 def _prepare(c: Comparison, trials: Trials) -> _Runs:
     ours, theirs = c.reference, c.candidate
-    plain = _Runs(trials, ours.model, ours.session.run, theirs.model, theirs.session.run)
+    stream = find_stream(c.interfaces, ours.model, theirs.model)
+    trials = as_steps(trials, stream, ours.model)
+    plain = _Runs(trials, ours.model, ours.session.run, theirs.model, theirs.session.run, stream)
     try:
         if (draws := share_draws(ours.model, theirs.model)) is None:
             return plain
@@ -97,7 +108,9 @@ def _prepare(c: Comparison, trials: Trials) -> _Runs:
             return plain  # A device makes its own draws, and an emulation must not stand for it.
         reference = exact_runner(draws.reference)
         candidate = exact_runner(draws.candidate, rounding=True)
-        shared = _Runs(trials, draws.reference, reference, draws.candidate, candidate, draws)
+        shared = _Runs(
+            trials, draws.reference, reference, draws.candidate, candidate, stream, draws
+        )
         candidate(shared.trial(0).candidate)
     except NormfoldError:  # The two draw noise of different shapes.
         return plain
@@ -110,7 +123,11 @@ def _score(c: Comparison, runs: _Runs, judge: Judge) -> Scores:
     for name in scores.tallies.keys() - names.keys():
         scores.tallies[name].fail("the candidate has no such output")
     inside = Inside(Choices(runs.candidate_model, rounding=True), names)
+    for name in [name for name in names if names[name] in state_pairs(c.candidate.model).values()]:
+        del names[name], scores.tallies[name]  # No app sees it; it counts through what it leads to.
+    carry = Carry(runs.stream.candidate, {})
     for trial, expected in runs:
+        trial = replace(trial, candidate=carry.fed(trial.candidate))
         try:
             actual = runs.candidate(trial.candidate)
         except NormfoldError as error:
@@ -119,9 +136,10 @@ def _score(c: Comparison, runs: _Runs, judge: Judge) -> Scores:
             for tally in scores.tallies.values():
                 tally.fail(f"the candidate does not run: {str(error).rstrip('.')}", trial.first)
             break
+        carry.keep(trial.candidate, actual)
         judge.add(scores, trial, expected, {name: actual[names[name]] for name in names}, inside)
         if c.progress is not None:
-            c.progress(trial.first + trial.count, trials.samples)
+            c.progress(min(trial.first + trial.count, trials.samples), trials.samples)
     return scores
 
 
@@ -187,7 +205,9 @@ def _touchiness(runs: _Runs, judge: Judge, half: bool) -> dict[str, float]:
     model = jittered(runs.model, half)
     moved, scores = exact_runner(model), judge.start()
     inside = Inside(Choices(model, rounding=False), {name: name for name in judge.names})
+    carry = Carry(runs.stream.reference, {})
     for trial, expected in runs:
-        trial = replace(trial, candidate=trial.reference)
-        judge.add(scores, trial, expected, moved(trial.reference), inside)
+        trial = replace(trial, candidate=carry.fed(trial.reference))
+        carry.keep(trial.candidate, actual := moved(trial.candidate))
+        judge.add(scores, trial, expected, actual, inside)
     return {name: 0.0 if math.isnan(t.error) else t.error for name, t in scores.tallies.items()}

@@ -17,6 +17,7 @@ from normfold.converter.pipeline.preprocessing import image_flags
 from normfold.converter.pipeline.reports import ConversionReport, ParityError
 from normfold.runtime.base.types import Progress, Samples
 from normfold.runtime.graph.shapes import as_shapes
+from normfold.runtime.graph.state import state_pairs
 
 
 def check_saved(
@@ -36,7 +37,7 @@ def check_saved(
         candidate,
         interfaces,
         samples,
-        candidate.session.half,
+        candidate.session.half or bool(state_pairs(reference.model)),  # Rounded at each step.
         resolve_tolerances(settings.tolerance, reference.session.outputs),
         shapes_to_try(candidate, interfaces, as_shapes(settings.shape)),
         progress=progress,

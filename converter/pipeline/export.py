@@ -8,6 +8,7 @@ import onnx_ir as ir
 from normfold.converter.parity.comparison import as_reference, resolve_tolerances
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.pixels import pixel_misfit, some_pictures
+from normfold.converter.parity.streams import read_inputs, with_states
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.pipeline.check import check_saved
 from normfold.converter.pipeline.outputs import Output
@@ -76,7 +77,9 @@ def _read_samples(
     settings, with_options = outputs[0].settings, [o.target.takes_options for o in outputs]
     app = models[with_options.index(True)] if any(with_options) else source
     interfaces = match_interfaces(source, app, image_flags(source, settings.app))
-    samples = None if inputs is None else interfaces.read(inputs, settings.images)
+    samples = (
+        None if inputs is None else read_inputs(interfaces, source, app, inputs, settings.images)
+    )
     if not tuned:
         report.warnings += check_image_inputs(source, settings.app, samples, settings.check)
     if samples is None:
@@ -85,5 +88,6 @@ def _read_samples(
         report.warnings += check_image_files(source, samples, settings.images, settings.check)
     pictured = (spec for spec, _ in interfaces.inputs if spec.name in interfaces.images)
     unlike = tuned and any(pixel_misfit(some_pictures(samples[s.name], s)) for s in pictured)
+    samples = with_states(interfaces, source, app, samples)
     plain = interfaces.as_taken(samples, by_candidate=False)
     return [plain if not takes else None if unlike else samples for takes in with_options]

@@ -12,6 +12,7 @@ from normfold.converter.passes.half.narrow import narrow
 from normfold.converter.passes.half.operands import remember_float32_ops
 from normfold.converter.passes.half.report import HalfReport
 from normfold.converter.passes.interface.metadata import strip_export_traces
+from normfold.converter.passes.interface.state import expose_state
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.reports import OutputReport, record_changes
 from normfold.runtime.base.types import Runner, Samples
@@ -29,7 +30,8 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
     if output.target.for_apps or output.settings.precision == "fp32":
         remember_float32_ops(model)
         retype(model, TO_FLOAT32)
-    return output.target.prepare(model, output.settings.app)
+    notes = [] if output.target.takes_options else expose_state(model)
+    return notes + output.target.prepare(model, output.settings.app)
 
 
 def transform_and_write(

@@ -4,9 +4,11 @@ A new flag is a field here, and an option in `cli/options/outputs.py`.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Literal, TypedDict, TypeVar
+
+from numpy.typing import ArrayLike
 
 from normfold.converter.parity.comparison import Tolerance
 from normfold.converter.passes.interface.options import CoreMLOptions
@@ -29,6 +31,7 @@ class Keywords(TypedDict, total=False):
     tolerance: Tolerance | None
     coreml: CoreMLOptions | None
     images: ImageOptions | None
+    pin: Mapping[str, ArrayLike] | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Settings:
     tolerance: Tolerance | None = None
     coreml: CoreMLOptions | None = None
     images: ImageOptions | None = None
+    pin: Mapping[str, ArrayLike] | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):

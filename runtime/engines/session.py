@@ -19,9 +19,13 @@ from normfold.runtime.graph.interface import (
     output_specs,
     shape_fits,
 )
+from normfold.runtime.graph.pins import Pin, recorded_pins
 from normfold.runtime.graph.shape_limits import ShapeLimits
-from normfold.runtime.samples.batching import Batch, Plan, fixed_rows, plan
-from normfold.runtime.samples.read import read_samples
+from normfold.runtime.graph.state import zeros
+from normfold.runtime.samples.batching import Batch, Plan, fixed_rows, plan, plan_steps
+from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.read import SampleSource, read_samples
+from normfold.runtime.samples.withheld import check_pinned, starting_state
 
 _BATCH_BYTES = 4 << 20  # Of one input or output, in one run of a model whose batch size is free.
 _BATCH_ROWS = 256
@@ -30,7 +34,10 @@ _BATCH_ROWS = 256
 @dataclass(frozen=True)
 class Session:
     """`engine` says in words what runs the model; `emulated` is true where that only imitates
-    the engine that the file is meant for, and `half` where it computes in float16."""
+    the engine that the file is meant for, and `half` where it computes in float16.
+
+    `state` has what a package with state now holds, by name. It is no input or output.
+    """
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -41,12 +48,19 @@ class Session:
     _execute: Runner = field(repr=False)
     _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
     """Of the inputs whose first axis is flexible, and so takes only some sizes."""
+    state: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
+    _states: Sequence[TensorSpec] = field(default=(), repr=False)
+    _pins: Mapping[str, Pin] = field(default_factory=dict, repr=False)
+
+    def reset(self) -> None:
+        """Set the state to zeros, as for a new stream. A model without state has nothing to do."""
+        self.state.update({spec.name: zeros(spec) for spec in self._states})
 
     def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
         """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
         if progress is None and type(inputs) is dict and self._takes(inputs):
             return self._execute(inputs)
-        runs = plan_runs(self, read_samples(inputs, self.inputs))
+        runs = plan_runs(self, take_samples(self, inputs))
         results = list(stream(self, runs, progress))
         if len(results) == 1:
             return results[0]
@@ -85,6 +99,17 @@ class Session:
         return {name: (array, batched[name]) for name, array in outputs.items()}
 
 
+def take_samples(
+    session: Session, inputs: SampleSource, images: ImageOptions | None = None
+) -> Samples:
+    """The samples of the next runs. If they hold a state, its first entry replaces the present."""
+    check_pinned(inputs, session._pins, len(session.inputs))
+    samples = read_samples(inputs, session.inputs, images)
+    if session._states:
+        session.state.update(starting_state(inputs, session._states, len(session.inputs)))
+    return samples
+
+
 def stream(
     session: Session, runs: Plan, progress: Progress | None = None
 ) -> Iterator[dict[str, Array]]:
@@ -107,6 +132,8 @@ def stream(
 
 def plan_runs(session: Session, samples: Samples, size: int | None = None) -> Plan:
     """Cut the samples into runs; a free first axis is cut only if its rows are independent."""
+    if session._states:  # Each run changes the state, so none may be made as a test.
+        return plan_steps(session.inputs, samples)
     shapes: list[Sequence[object]] = [rows.shape for rows in samples.values()]
     shapes += [spec.shape for spec in session.outputs if spec.shape]
     row = max((math.prod(n for n in s[1:] if isinstance(n, int)) for s in shapes), default=1)
@@ -169,7 +196,16 @@ def session_of(
 ) -> Session:
     """`half` is for an engine that computes in float16 whatever the model stores."""
     inputs, outputs, half = input_specs(model), output_specs(model), half or uses_half(model)
-    return Session(inputs, outputs, engine, emulated, class_names(model), half, execute)
+    return Session(
+        inputs,
+        outputs,
+        engine,
+        emulated,
+        class_names(model),
+        half,
+        execute,
+        _pins=recorded_pins(model),
+    )
 
 
 def exact_session(model: ir.Model, *, rounding: bool) -> Session:

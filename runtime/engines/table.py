@@ -13,6 +13,7 @@ from normfold.runtime.engines import coreai, onnx_engine
 from normfold.runtime.engines.coreml import engine as coreml_engine
 from normfold.runtime.engines.coreml.placement import Placement, saved_placement
 from normfold.runtime.engines.session import Session
+from normfold.runtime.engines.stateful import carrying
 from normfold.runtime.formats.table import format_of, read_model
 
 
@@ -21,7 +22,8 @@ class Engine:
     """Each function of a file takes its path, its graph and a device.
 
     `load` also takes a number of threads. `load_for_check` hides no rounding and optimises nothing,
-    where the engine has that choice. `describe` says what would run a model on a device, or raises.
+    where the engine has that choice, and takes and returns state like any other tensor.
+    `describe` says what would run a model on a device, or raises.
     `placement` says which compute unit runs each op, for an engine that has several.
     """
 
@@ -31,11 +33,13 @@ class Engine:
     placement: Callable[[Path, ir.Model, str], Placement] | None = None
 
 
+def _load_coreml(path: Path, model: ir.Model, device: str, threads: int) -> Session:
+    return carrying(coreml_engine.load(path, model, device, threads), model)
+
+
 ENGINES = {
     "onnx": Engine(onnx_engine.load, onnx_engine.load_for_check, onnx_engine.describe),
-    "coreml": Engine(
-        coreml_engine.load, coreml_engine.load, coreml_engine.describe, saved_placement
-    ),
+    "coreml": Engine(_load_coreml, coreml_engine.load, coreml_engine.describe, saved_placement),
     "coreai": Engine(coreai.load, coreai.load, coreai.describe),
 }
 

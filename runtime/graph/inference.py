@@ -46,7 +46,7 @@ def infer(node: ir.Node, opset: int = OPSET, sizes: KnownSizes | None = None) ->
     if op(node) == "If":
         branches = [graph.outputs for graph in subgraphs(node)]
         for value, one, other in zip(node.outputs, *branches, strict=False):
-            set_type(value, one.type, _common_shape(one.shape, other.shape))
+            set_type(value, one.type, common_shape(one.shape, other.shape))
         return
     # Opset 22 wrote down what runtimes always did with ceil_mode: no window starts in the padding.
     schema = _schema(node.domain, node.op_type, max(opset, 22) if op(node) in POOLS else opset)
@@ -108,7 +108,7 @@ def set_type(value: ir.Value, kind: ir.TypeProtocol | None, shape: ir.Shape | No
     value.shape = None if shape is None else shape.copy()
 
 
-def _common_shape(one: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
+def common_shape(one: ir.Shape | None, other: ir.Shape | None) -> ir.Shape | None:
     if one is None or other is None or len(one) != len(other):
         return None
     return ir.Shape([a if a == b else None for a, b in zip(one, other, strict=True)])

@@ -110,3 +110,14 @@ def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Pla
                 f"'{spec.name}' has shape {format_shape(rows.shape)}."
             )
     return result
+
+
+def plan_steps(specs: Sequence[TensorSpec], samples: Samples) -> Plan:
+    """Runs for a model with state. A free first axis is not cut, and a fixed one never padded."""
+    runs = plan(specs, samples, None)
+    if runs.count % max(runs.size, 1):
+        raise NormfoldError(
+            f"The model has state, and takes {runs.size} rows a step, so give a multiple of "
+            f"{runs.size}, not {runs.count}: padding would end up in the state."
+        )
+    return runs

@@ -1,7 +1,7 @@
 """Samples and labels from whatever `--inputs` names: arrays, images, or a folder of either."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,16 @@ def read_labels(
     return folder_labels(path, names, classes)
 
 
+def stored_arrays(source: SampleSource) -> Iterator[tuple[dict[str, LazyRows], Path | None]]:
+    """The arrays of each file as they are stored, and its path. Images have none."""
+    if not isinstance(source, str | os.PathLike):
+        yield _given(source), None
+        return
+    root, names = _files(Path(source))
+    if not _holds_images(root / names[0]):
+        yield from ((open_arrays(root / name), root / name) for name in names)
+
+
 def row_names(samples: Mapping[str, Rows]) -> Sequence[str] | None:
     """The file that each sample came from, for an image or a folder; otherwise None."""
     names = (rows.names for rows in samples.values() if isinstance(rows, LazyRows))
@@ -106,7 +116,7 @@ def _fit_all(
 ) -> dict[str, LazyRows]:
     if list(arrays) == [UNNAMED] and len(specs) > 1:
         raise NormfoldError(
-            f"{_described(UNNAMED, path)} is one array, but the model takes {len(specs)} "
+            f"{described(UNNAMED, path)} is one array, but the model takes {len(specs)} "
             f"({_listed([spec.name for spec in specs])}); give it a .npz with one array each."
         )
     # Beside a picture, the other inputs are not what the options describe.
@@ -117,7 +127,7 @@ def _fit_all(
         if (key := next((key for key in keys if key in arrays), None)) is None:
             raise _missing(spec.name, arrays, path)
         options = images if spec in scaled else ImageOptions()
-        fitted[spec.name] = fit_array(arrays[key], spec, options, _described(key, path))
+        fitted[spec.name] = fit_array(arrays[key], spec, options, described(key, path))
     return fitted
 
 
@@ -127,7 +137,7 @@ def _labels(arrays: Mapping[str, LazyRows], key: str | None, path: Path | None) 
     rows = arrays[key]
     if not np.can_cast(rows.dtype, np.float64, "same_kind"):
         raise NormfoldError(
-            f"{_described(key, path)} holds {rows.dtype} values, but labels must be numbers."
+            f"{described(key, path)} holds {rows.dtype} values, but labels must be numbers."
         )
     return rows if rows.shape else LazyRows((1,), rows.dtype, rows.fetch)
 
@@ -142,7 +152,7 @@ def _join(parts: Sequence[LazyRows], names: Sequence[str], folder: Path) -> Lazy
     return joined(parts, names)
 
 
-def _described(key: str, path: Path | None) -> str:
+def described(key: str, path: Path | None) -> str:
     if path is None:
         return "The array given" if key == UNNAMED else f"'{key}'"
     return f"'{path}'" if key == UNNAMED else f"'{key}' in '{path}'"

@@ -27,12 +27,17 @@ GROWTH = 1 << 16
 
 
 def canonicalise(
-    model: ir.Model, shapes: Mapping[str, Sequence[int]] | None = None, *, growth: int = GROWTH
+    model: ir.Model,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    growth: int = GROWTH,
+    unroll: bool = False,
 ) -> None:
     """Bring a model to canonical form, in place, with the named inputs fixed to `shapes`.
 
     The name "" stands for the only input. A target that cannot compute large tables (Expand,
-    Tile, Range) at run time raises `growth`.
+    Tile, Range) at run time raises `growth`. With `unroll`, short loops become straight code, a
+    Scan becomes a Loop, and the loops that stay get the shapes that no step changes.
     """
     graph = model.graph
     _inline_functions(model)
@@ -41,11 +46,11 @@ def canonicalise(
         check_form(node, opset)
     RemoveInitializersFromInputsPass()(model)
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    pinned = _pin(graph, shapes or {})
+    fixed = _fix_shapes(graph, shapes or {})
     graph.sort()
 
     stated = [value.shape for value in graph.outputs]
-    Sweep(opset, growth, strict=graph if pinned else None).run(graph)
+    Sweep(opset, growth, graph if fixed else None, unroll).run(graph, opset)
     for value, shape in zip(graph.outputs, stated, strict=True):
         value.shape = reconciled(value.shape, shape)
 
@@ -70,7 +75,7 @@ def _inline_functions(model: ir.Model) -> None:
         raise NormfoldError(f"The model's functions cannot be inlined: {cause}.") from error
 
 
-def _pin(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> bool:
+def _fix_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> bool:
     """Fix the sizes of inputs, and say whether any was open."""
     inputs = {value.name: value for value in graph.inputs}
     for value in graph.inputs:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.passes.canonical.bodies import hoist_constants, replace_results, splice
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import alias, set_inputs, supersede
@@ -24,7 +25,6 @@ from normfold.runtime.graph.values import (
     pads_of_all_axes,
     rank,
     sizes,
-    unique_name,
     use_count,
 )
 from normfold.runtime.graph.windows import read_window
@@ -224,21 +224,8 @@ def certain_branch(node: ir.Node) -> ir.Graph | None:
 def _if(node: ir.Node) -> None:
     if (branch := certain_branch(node)) is None:
         return
-    graph = node.graph
-    assert graph is not None
-    results, nodes = list(branch.outputs), list(branch)
-    branch.outputs.clear()
-    for value in list(branch.initializers.values()):
-        assert value.name is not None
-        del branch.initializers[value.name]
-        value.name = unique_name(value.name, graph.initializers)
-        graph.initializers.add(value)
-    branch.remove(nodes)
-    node.prepend(nodes)
-    # Through copies, since one result may serve two outputs.
-    copies = [builder_before(node, str(value.name)).op("Identity", value) for value in results]
-    for old, new in list(zip(node.outputs, copies, strict=True)):
-        supersede(old, new)
+    hoist_constants(branch, node)
+    replace_results(node, splice(branch, node))
 
 
 REWRITES: dict[str, Callable[[ir.Node], None]] = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from normfold.converter.passes.canonical import loops
 from normfold.converter.passes.canonical.constants import evaluate
 from normfold.converter.passes.canonical.opsets import upgrade
 from normfold.converter.passes.canonical.peephole import REWRITES, certain_branch
@@ -19,6 +20,9 @@ from normfold.runtime.graph.inference import KnownSizes, ShapeError, infer, rank
 from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op, sizes
 from normfold.runtime.graph.walk import subgraphs
 
+_MOST_COPIES = 50_000
+"""Nodes that may be copied out of loops in all. Loops within loops multiply."""
+
 
 @dataclass
 class Sweep:
@@ -27,17 +31,19 @@ class Sweep:
     growth: int
     strict: ir.Graph | None
     """The graph in which a shape that does not fit is the user's error, not an unknown."""
+    unroll: bool = False
+    copies: int = _MOST_COPIES
     sizes: KnownSizes = field(default_factory=dict)
     visited: set[ir.Node] = field(default_factory=set)
 
-    def run(self, graph: ir.Graph) -> None:
+    def run(self, graph: ir.Graph, opset: int) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 value.type = ir.TensorType(value.const_value.dtype)
                 value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in list(graph):
             if node.graph is not None:
-                self._visit(node, self.opset)
+                self._visit(node, opset)
         self._visit_new(lambda: graph.outputs)
         discard([value for node in graph for value in node.outputs])
         discard(list(graph.initializers.values()))
@@ -56,11 +62,18 @@ class Sweep:
             discard(node.outputs)
             return
         self._visit_new(lambda: node.inputs)
+        if self.unroll and loops.is_loop(node):
+            self._visit_loop(node, opset)
+            return
         certain = certain_branch(node)
         for inner in subgraphs(node) if certain is None else [certain]:
             for value in inner.inputs:
                 value.shape = rank_only(value.shape)  # A loop may change them each time round.
-            self.run(inner)
+            self.run(inner, opset)
+        if self.unroll and op(node) == "Scan" and opset >= 9:
+            self._rewrite(node, loops.scan_as_loop)
+        if node.graph is None:
+            return
         upgrade(node, opset)
         self._visit_new(lambda: node.inputs)
         if node.graph is not None and (rewrite := REWRITES.get(op(node) or "")):
@@ -68,6 +81,30 @@ class Sweep:
             self._visit_new(lambda: node.inputs)
         if node.graph is not None:
             self._compute(node, max(opset, OPSET))
+
+    def _visit_loop(self, node: ir.Node, opset: int) -> None:
+        body = loops.body_of(node)
+
+        def affords(copies: int) -> bool:
+            self.copies -= copies * len(list(body.all_nodes()))
+            return self.copies >= 0
+
+        loops.settle_shapes(node, (lambda copy: self.run(copy, opset)) if affords(1) else None)
+        self.run(body, opset)
+        steps = loops.count_steps(node, max(opset, OPSET))
+        loops.shape_results(node, steps)
+        if steps is not None and loops.is_short(node, steps) and affords(steps):
+            self._rewrite(node, lambda loop: loops.unroll(loop, steps))
+
+    def _rewrite(self, node: ir.Node, edit: Callable[[ir.Node], None]) -> None:
+        """Visit the new nodes in order: by need, a long chain of them would recurse too deep."""
+        graph = node.graph
+        assert graph is not None
+        old = set(graph)
+        edit(node)
+        for new in [made for made in graph if made not in old]:
+            if new.graph is not None and new not in self.visited:
+                self._visit(new, max(self.opset, OPSET))
 
     def _compute(self, node: ir.Node, opset: int) -> None:
         graph = node.graph

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.interface import class_names, output_specs
+from normfold.runtime.graph.state import state_pairs
 
 
 def find_classifier(
@@ -22,6 +23,8 @@ def find_classifier(
         return None
     outputs = output_specs(model)
     for index, spec in enumerate(outputs):
+        if spec.name in state_pairs(model).values():
+            continue
         fixed = [size for size in spec.shape or () if isinstance(size, int)]
         whole = spec.shape is not None and len(fixed) == len(spec.shape)
         if whole and spec.dtype.kind == "f" and math.prod(fixed) == len(classes) in fixed:

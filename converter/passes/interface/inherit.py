@@ -14,14 +14,17 @@ from normfold.converter.passes.interface.options import (
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.table import specification_version
 from normfold.runtime.graph.shape_limits import input_limits
+from normfold.runtime.graph.state import state_pairs
 
 
 def inherit(options: CoreMLOptions, source: ir.Model, fixed: Collection[str]) -> CoreMLOptions:
-    """The options, with the source's minimum OS and flexible shapes where they name none.
+    """The options, with the source's state, minimum OS and flexible shapes where they name none.
 
     `fixed` are the inputs whose shape the user has given.
     """
-    if options.minimum_os is None:
+    options = replace(options, state={**state_pairs(source), **options.state})
+    too_old = options.state and (specification_version(source) or 0) < options.version
+    if options.minimum_os is None and not too_old:
         systems = (
             os for os, n in SPECIFICATION_VERSIONS.items() if n == specification_version(source)
         )

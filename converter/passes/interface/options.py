@@ -14,6 +14,7 @@ SPECIFICATION_VERSIONS = {
     "macOS12": 6, "macOS13": 7, "macOS14": 8, "macOS15": 9, "macOS26": 10,
 }  # fmt: skip
 DEFAULT_OS = "iOS16"
+STATE_OS = "iOS18"
 MAX_ENUMERATED_SHAPES = 128
 _MAX_SIZE = 2**31 - 1
 
@@ -81,6 +82,9 @@ class CoreMLOptions:
     The first of an input's `enumerated` shapes is its default. An image's shapes may have their
     channels first or last. A source that is a package keeps its own `minimum_os` and flexible
     shapes unless others are given; for any other source `minimum_os` defaults to iOS16.
+
+    `state` gives, for each input that is to be Core ML state, the output that holds its next
+    value. It raises the default `minimum_os` to iOS18.
     """
 
     images: Mapping[str, ImageInput] = field(default_factory=dict)
@@ -88,12 +92,18 @@ class CoreMLOptions:
     enumerated: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     ranges: Mapping[str, Sequence[int | SizeRange]] = field(default_factory=dict)
     minimum_os: str | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.minimum_os is not None and self.minimum_os not in SPECIFICATION_VERSIONS:
             raise NormfoldError(
                 f"The minimum OS must be one of {', '.join(SPECIFICATION_VERSIONS)}, "
                 f"got {self.minimum_os!r}."
+            )
+        if self.state and self.version < SPECIFICATION_VERSIONS[STATE_OS]:
+            raise NormfoldError(
+                f"A package with state needs iOS18 or macOS15, but the minimum OS is given as "
+                f"{self.minimum_os}. Raise --minimum-os, or leave it out."
             )
         if self.classes is not None:  # Frozen, but an array of names should do as well as a list.
             object.__setattr__(self, "classes", _class_list(self.classes))
@@ -125,7 +135,7 @@ class CoreMLOptions:
     @property
     def version(self) -> int:
         """The version of Core ML's file format that the minimum OS reads."""
-        return SPECIFICATION_VERSIONS[self.minimum_os or DEFAULT_OS]
+        return SPECIFICATION_VERSIONS[self.minimum_os or (STATE_OS if self.state else DEFAULT_OS)]
 
     def _as_saved(self, name: str, shape: Sequence[T], inputs: Sequence[str]) -> tuple[T, ...]:
         """Core ML has an image's channels first."""

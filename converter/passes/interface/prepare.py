@@ -61,7 +61,7 @@ def fit_interface(model: ir.Model, options: CoreMLOptions) -> list[str]:
         if name in shapes:
             value.shape = ir.Shape(shapes.pop(name))
         take_image(graph, value, image)
-    canonicalise(model, shapes, growth=_GROWTH)
+    canonicalise(model, shapes, growth=_GROWTH, unroll=True)
     if bounds:
         notes += _try_shapes(model, options, names)
     return notes + _classifier_notes(model, options)

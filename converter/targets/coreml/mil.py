@@ -1,7 +1,7 @@
 """coremltools' MIL builder, as the lowerings use it. Importing this does not load coremltools."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -109,6 +109,14 @@ def wide(x: Var) -> Array:
 
 def integers(x: Var) -> list[int]:
     return [int(value) for value in np.ravel(x.val)]
+
+
+def operations(block: Any) -> Iterator[Any]:
+    """The ops of a function or block in order, each after those of its own blocks."""
+    for op in block.operations:
+        for inner in op.blocks:
+            yield from operations(inner)
+        yield op
 
 
 def version() -> int:

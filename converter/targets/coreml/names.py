@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from normfold.converter.targets.coreml.mil import Var
+from normfold.converter.targets.coreml.mil import Var, operations
 
 # Words of MIL's text form, into which a Mac turns the program when it compiles it.
 RESERVED = frozenset(
@@ -60,16 +60,19 @@ def name_variables(
                 renamed[var.name] = original
         else:
             stems[var], role = hints.get(var, ("unused", ""))
-            role = role if var.op.op_type == "const" else var.op.op_type
+            role = role if var.op is None or var.op.op_type == "const" else var.op.op_type
             var.name = namer.like(f"{stems[var]}_{role}")
 
     for var in (*function.inputs.values(), *function.outputs):  # Apps see these, so they go first.
         name(var)
-    for op in reversed(list(function.operations)):
+    for op in reversed(list(operations(function))):
         for var in op.outputs:
             if var not in stems:
                 name(var)
         op.name = op.outputs[0].name
+        for var in dict.fromkeys(var for block in op.blocks for var in block.inputs):
+            hints[var] = stems[op.outputs[0]], "carried"
+            name(var)
         for role, given in op.inputs.items():
             for var in given if isinstance(given, list | tuple) else [given]:
                 hints[var] = stems[op.outputs[0]], role

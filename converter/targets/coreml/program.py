@@ -1,13 +1,15 @@
 """Building the MIL program of a graph, node by node."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.targets.coreml import mil, sizes
+from normfold.converter.targets.coreml import mil, sizes, state
+from normfold.converter.targets.coreml.control_flow import CONTROL_FLOW
 from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.converter.targets.coreml.mil import Unsupported, Var
 from normfold.converter.targets.coreml.names import name_variables
@@ -21,6 +23,7 @@ from normfold.runtime.graph.interface import ALIAS_KEY, TensorSpec, describe
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.source_names import source_name
 from normfold.runtime.graph.values import constant
+from normfold.runtime.graph.walk import captured, values_of
 
 _NATIVE_NEURONS = ("silu", "gelu", "hard_swish", "hard_sigmoid", "relun", "relu", "softsign")
 """Neurons that exporters spell in several nodes, and that Core ML runs as one or two ops."""
@@ -37,19 +40,31 @@ class Program:
 
 
 def build_program(
-    graph: ir.Graph, version: int, classifier: tuple[int, Sequence[str] | Sequence[int]] | None
+    graph: ir.Graph,
+    version: int,
+    classifier: tuple[int, Sequence[str] | Sequence[int]] | None,
+    pairs: Mapping[str, str],
 ) -> Program:
-    """`classifier` is the position of the output that holds the scores, and the class names."""
+    """`classifier` is the position of the output that holds the scores, and the class names.
+
+    `pairs` are the inputs and outputs that become state.
+    """
     language = mil.language()
     specs = [describe(value) for value in graph.inputs]
-    placeholders = {f"input_{i}": _placeholder(spec, version) for i, spec in enumerate(specs)}
+    placeholders = {
+        f"input_{i}": state.placeholder(spec) if spec.name in pairs else _placeholder(spec, version)
+        for i, spec in enumerate(specs)
+    }
     with language.Function(placeholders, apple.coremltools().target(version)) as function:
         inputs = list(function.inputs.values())
-        variables = dict(zip(graph.inputs, map(_received, inputs, specs), strict=True))
+        variables = dict(
+            zip(graph.inputs, map(_received, map(state.read, inputs), specs), strict=True)
+        )
         _lower_graph(graph, variables)
         outputs: list[Var] = []
         for value in graph.outputs:
             outputs.append(_returned(_variable(value, variables), outputs, version))
+        state.write(graph, pairs, inputs, outputs)
         function.set_outputs(outputs)
     program = language.Program()
     program.add_function("main", function)
@@ -58,7 +73,10 @@ def build_program(
     passes["nn_backend::handle_unused_inputs"](program)
     with function:  # Apple's serialiser looks for `classify` only in the last place.
         labels = [] if classifier is None else _classify(outputs, *classifier)
-        function.set_outputs([*labels, *outputs])
+        seen = zip(graph.outputs, outputs, strict=True)
+        function.set_outputs(
+            [*labels, *(x for value, x in seen if value.name not in pairs.values())]
+        )
 
     interface = dict(zip([*inputs, *outputs], [*graph.inputs, *graph.outputs], strict=True))
     renamed = _name(function, interface, variables, labels)
@@ -111,7 +129,12 @@ def _received(x: Var, spec: TensorSpec) -> Var:
 def _returned(x: Var, earlier: list[Var], version: int) -> Var:
     """An output needs an op and a variable of its own, an axis, and a type that apps can take."""
     x = mil.cast(x if x.rank else sizes.reshape(x, [1]), _at_interface(mil.dtype(x), version))
-    if x.op is None or x.val is not None or any(x is other for other in earlier):
+    if (
+        x.op is None
+        or x.op.op_type == "read_state"
+        or x.val is not None
+        or any(x is other for other in earlier)
+    ):
         return mil.language().Builder.identity(x=x)
     return x
 
@@ -161,6 +184,16 @@ def _lower_graph(graph: ir.Graph, variables: dict[ir.Value, Var]) -> None:
         variables.update(results)
 
 
+def _lower_body(variables: dict[ir.Value, Var], body: ir.Graph, given: Sequence[Var]) -> list[Var]:
+    """A loop whose shapes change is built twice, and the first build's variables are then stale."""
+    for graph in (body, *body.subgraphs()):
+        for value in values_of(graph):
+            variables.pop(value, None)
+    variables.update(zip(body.inputs, given, strict=True))
+    _lower_graph(body, variables)
+    return [_variable(value, variables) for value in body.outputs]
+
+
 def _lower_neuron(
     node: ir.Node, variables: dict[ir.Value, Var], done: set[ir.Node]
 ) -> dict[ir.Value, Var]:
@@ -170,6 +203,8 @@ def _lower_neuron(
             continue
         match = match_neuron(x, only_reader=False)
         if match is None or len(match.nodes) == 1 or node not in match.nodes:
+            continue
+        if any(other.graph is not node.graph for other in match.nodes):
             continue
         if match.neuron.name in _NATIVE_NEURONS:
             done.update(match.nodes)
@@ -184,6 +219,11 @@ def _lower_node(node: ir.Node, variables: dict[ir.Value, Var]) -> dict[ir.Value,
     if not given:
         raise Unsupported("its output is empty, and Core ML has no empty tensors")
     inputs = [None if value is None else _variable(value, variables) for value in given]
+    if node.op_type in CONTROL_FLOW:
+        for value in captured(node):  # A constant that a block made would be seen by no other.
+            _variable(value, variables)
+        made = CONTROL_FLOW[node.op_type](node, *inputs, lower=partial(_lower_body, variables))
+        return dict(zip(node.outputs, made, strict=True))
     high = any(map(is_high, node.outputs)) or any(isinstance(x, Packed) for x in inputs)
     results = (lower_packed if high else LOWERINGS[node.op_type].lower)(node, *inputs)
     pairs = zip(node.outputs, results if isinstance(results, list) else [results], strict=False)

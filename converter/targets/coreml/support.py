@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from normfold.converter.targets.coreml.lowerings import LOWERINGS
+from normfold.converter.targets.coreml.control_flow import CONTROL_FLOW
+from normfold.converter.targets.coreml.lowerings import LOWERINGS, Lowering
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, held_as
 from normfold.converter.targets.coreml.ranks import RULES
 from normfold.runtime.base.errors import NormfoldError
@@ -14,14 +15,14 @@ from normfold.runtime.graph.ops import COMPARISONS
 from normfold.runtime.graph.values import constant, is_constant, label
 
 # These give the same result when a constant beyond 32 bits is clamped.
-_TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "Slice"}
+_TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "Slice", "Loop"}
 _EXAMPLES = 3
 
 
 def check_support(graph: ir.Graph) -> None:
     """Refuse a graph with one message that lists every node that cannot be written."""
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in graph:
+    for node in graph.all_nodes():
         if (obstacle := _obstacle(node)) is not None:
             op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
             found[op, obstacle].append(f"'{label(node)}'")
@@ -43,7 +44,8 @@ def input_name(op: str, slot: int) -> str:
 
 
 def _obstacle(node: ir.Node) -> str | None:
-    if node.domain or (lowering := LOWERINGS.get(node.op_type)) is None:
+    flow = CONTROL_FLOW.get(node.op_type)
+    if node.domain or (lowering := Lowering(flow) if flow else LOWERINGS.get(node.op_type)) is None:
         if not node.domain and node.op_type == "Dropout":
             return "it is in training mode, or its mask is used"
         return "the op is not supported"

@@ -50,7 +50,8 @@ def _faults(function: Any) -> Iterator[str]:
     if not function.inputs or not function.outputs:
         yield "it needs at least one input and one output"
     seen = set()
-    for var in (*function.inputs.values(), *(v for op in function.operations for v in op.outputs)):
+    ops = list(mil.operations(function))
+    for var in (*function.inputs.values(), *(v for op in ops for v in op.outputs)):
         if not is_valid(var.name) or var.name in seen:
             yield f"the name '{var.name}' is forbidden or used twice"
         seen.add(var.name)
@@ -63,7 +64,7 @@ def _faults(function: Any) -> Iterator[str]:
             yield f"'{var.name}' has rank {var.rank}, and the limit is {MAX_RANK}"
         if 0 in known(var):
             yield f"'{var.name}' is empty"
-    for op in function.operations:
+    for op in ops:
         holds, rule = _RULES.get(op.op_type, (lambda op: True, ""))
         if not holds(op):
             yield f"{op.op_type} '{op.name}' {rule}"

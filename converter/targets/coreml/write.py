@@ -17,6 +17,7 @@ from normfold.runtime.formats.coreml import apple, package
 from normfold.runtime.formats.coreml.blob import BlobWriter
 from normfold.runtime.formats.coreml.features import METADATA_FIELDS, ORIGIN
 from normfold.runtime.graph.interface import CLASSES_KEY, TensorSpec, input_specs, output_specs
+from normfold.runtime.graph.state import state_pairs
 
 _building = threading.Lock()  # coremltools keeps the program under construction in globals.
 
@@ -28,7 +29,7 @@ def write_package(model: ir.Model, path: Path, options: CoreMLOptions | None = N
     classifier = find_classifier(model, options)
     ct = apple.coremltools()
     with _building, apple.quiet():
-        program = build_program(model.graph, options.version, classifier)
+        program = build_program(model.graph, options.version, classifier, state_pairs(model))
         function = program.mil.functions["main"]
         function.set_input_types(_input_types(model, program, options))
         with BlobWriter(package.create_package(path)) as weights:
@@ -101,9 +102,10 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
             metadata.userDefined[key] = text
 
     variables = [*program.inputs, *program.outputs]
-    features = {feature.name: feature for feature in (*description.input, *description.output)}
+    features = {f.name: f for f in (*description.input, *description.output, *description.state)}
     for var, value in zip(variables, [*model.graph.inputs, *model.graph.outputs], strict=True):
-        features[var.name].shortDescription = value.doc_string or ""
+        if var.name in features:  # An output that became state has none.
+            features[var.name].shortDescription = value.doc_string or ""
     specs: list[TensorSpec] = [*input_specs(model), *output_specs(model)]
     pairs = list(zip(variables, specs, strict=True))
     source = {

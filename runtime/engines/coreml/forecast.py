@@ -14,6 +14,7 @@ from normfold.runtime.formats.coreml.builder import SAVED_AS
 from normfold.runtime.graph.ops import CONVOLUTIONS, SIZE_READERS
 from normfold.runtime.graph.shape_limits import shape_limits
 from normfold.runtime.graph.values import label, sizes
+from normfold.runtime.graph.walk import reads
 
 _ELSEWHERE = "GPU or CPU"
 _THIRD_PARTY = " (third-party measurement)"
@@ -28,6 +29,7 @@ _FAMILIES = {
     "it has no recurrent cells": (
         "GRU LSTM RNN gru lstm rnn biDirectionalLSTM simpleRecurrent uniDirectionalLSTM"
     ),
+    "it has no branches or loops": "If Loop Scan cond while_loop",
     "it has no scatter": (
         "ScatterElements ScatterND scatter scatter_along_axis scatter_nd scatterAlongAxis scatterND"
     ),
@@ -48,7 +50,7 @@ def forecast_ops(model: ir.Model, *, typed: bool) -> Iterator[PlacedOp]:
     ops: dict[tuple[str, str], list[ir.Node]] = {}
     computed = {value for value in model.graph.inputs if not value.is_initializer()}
     for node in model.graph:
-        if computed.isdisjoint(node.inputs) or _is_static_shape(node):
+        if computed.isdisjoint(reads(node)) or _is_static_shape(node):
             continue  # It becomes a constant.
         computed.update(node.outputs)
         name, kind = node.meta.get(SAVED_AS, (label(node), node.op_type))

@@ -15,6 +15,7 @@ from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.coreml import compute_plan
 from normfold.runtime.engines.coreml.compiling import compiled_model
 from normfold.runtime.engines.coreml.lending import lent
+from normfold.runtime.engines.coreml.native_state import NativeState
 from normfold.runtime.formats.coreml import apple, features, package
 from normfold.runtime.formats.coreml.read import has_implied_batch
 from normfold.runtime.graph.interface import (
@@ -25,6 +26,7 @@ from normfold.runtime.graph.interface import (
     output_specs,
 )
 from normfold.runtime.graph.shape_limits import BATCH, check_feeds
+from normfold.runtime.graph.state import state_pairs
 
 # Core ML cannot be kept off the CPU: it runs there whatever the chosen unit cannot.
 _UNITS = {"auto": "ALL", "cpu": "CPU_ONLY", "gpu": "CPU_AND_GPU", "ane": "CPU_AND_NE"}
@@ -112,8 +114,13 @@ def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors],
     described = features.description(spec)
     by_name = {feature.name: feature for feature in [*described.input, *described.output]}
     inputs, outputs, classes = input_specs(model), output_specs(model), class_names(model)
+    pairs = state_pairs(model)
     one_by_one, values = has_implied_batch(spec), list(model.graph.inputs)
     runtime = _load(path, spec, device)
+    with reporting(f"make the state of '{path}'"):
+        state = NativeState(runtime, [s for s in inputs if s.name in pairs], pairs)
+    inputs = [s for s in inputs if s.name not in pairs]
+    outputs = [s for s in outputs if s.name not in pairs.values()]
 
     def predict(feeds: Tensors) -> dict[str, Array]:
         given = {
@@ -122,10 +129,10 @@ def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors],
         }
         try:
             with lent(given.values()):
-                results = runtime.predict(given)
+                results, following = state.predict(given, feeds)
         except Exception as error:
             raise NormfoldError(f"Core ML fails on these inputs: {_one_line(error)}") from error
-        return {
+        return following | {
             s.name: _from_apple(results[name := s.alias or s.name], s, by_name[name], classes)
             for s in outputs
         }

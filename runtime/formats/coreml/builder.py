@@ -73,6 +73,7 @@ class Decoder(Builder):
     def __init__(self) -> None:
         graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="main")
         super().__init__(graph, inferring=True)
+        self._main = graph  # It holds all constants, so that every subgraph can read them.
         self.opset = 0
         """The number in the MIL opset's name, "CoreML7", for the few ops whose meaning changed."""
         self._kind: str | None = None
@@ -144,7 +145,7 @@ class Decoder(Builder):
         _, known = self._constants.get(id(array), (array, None))
         if not isinstance(known, ir.Value):
             check_shape("A constant", array.shape)
-            known = values.add_constant(self.graph, known or self.unique(name), array)
+            known = values.add_constant(self._main, known or self.unique(name), array)
             self._constants[id(array)] = (array, known)
         return known
 

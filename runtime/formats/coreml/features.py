@@ -32,6 +32,7 @@ class Results:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     images: dict[str, ImageSpec] = field(default_factory=dict)
     classes: list[str] | list[int] | None = None
+    state: dict[str, Tensor] = field(default_factory=dict)
 
 
 def enum_name(message: Any, name: str) -> str:

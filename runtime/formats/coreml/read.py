@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.formats.coreml import features, package
+from normfold.runtime.formats.coreml import features, package, state
 from normfold.runtime.formats.coreml.builder import Decoder, dtype, rank
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.compression import settle_weights
@@ -22,6 +22,7 @@ from normfold.runtime.formats.coreml.network.walk import (
 from normfold.runtime.formats.coreml.refusals import Refusals
 from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
+from normfold.runtime.graph.state import mark_state
 from normfold.runtime.graph.values import IR_VERSION
 
 
@@ -61,13 +62,12 @@ def _read(path: Path, spec: Any) -> ir.Model:
     for number, stage in enumerate(stages(spec), start=1):
         if (kind := stage.WhichOneof("Type")) not in ("mlProgram", *NETWORKS):
             refusals.add(f"a model of the kind {kind}", f"stage {number}")
-    for feature in described.state:
-        refusals.add("state kept between predictions", feature.name)
     refusals.check()
 
     batched = has_implied_batch(spec)
     tensors: dict[str, Tensor] = {}
-    for feature in described.input:
+    given = [*described.input, *state.as_inputs(described)]
+    for feature in given:
         with refusals.reading("input", feature.name):
             tensors[feature.name] = _add_input(b, feature, origin, batched)
     refusals.check()
@@ -78,9 +78,10 @@ def _read(path: Path, spec: Any) -> ir.Model:
     for stage in stages(spec):
         results = _read_stage(b, stage, path, whole.outputs, origin, refusals, batched)
         whole.outputs |= results.outputs
+        whole.state |= results.state
         whole.images = results.images | whole.images
         whole.classes = results.classes or whole.classes
-    for feature, value in zip(described.input, b.graph.inputs, strict=True):
+    for feature, value in zip(given, b.graph.inputs, strict=True):
         if (image := origin.images.get(feature.name, whole.images.get(feature.name))) is not None:
             mark_image(value, image)
     for feature in _tensor_outputs(described, whole):
@@ -89,8 +90,13 @@ def _read(path: Path, spec: Any) -> ir.Model:
     refusals.check()
     if not b.graph.outputs:
         raise NormfoldError("It has no outputs.")
+    with refusals.reading("state", ", ".join(whole.state)):
+        pairs = state.add_outputs(b, whole.state, spec.description.metadata)
+    refusals.check()
     settle_weights(b.graph)
-    return _model(b.graph, spec.description.metadata, whole)
+    model = _model(b.graph, spec.description.metadata, whole)
+    mark_state(model, pairs)
+    return model
 
 
 def _read_stage(
@@ -102,7 +108,8 @@ def _read_stage(
     refusals: Refusals,
     batched: bool,
 ) -> Results:
-    names = [feature.name for feature in features.description(spec).input]
+    described = features.description(spec)
+    names = [feature.name for feature in (*described.input, *described.state)]
     if missing := [name for name in names if name not in tensors]:
         raise NormfoldError(f"Nothing in its pipeline provides '{missing[0]}'.")
     inputs = {name: tensors[name] for name in names}

@@ -5,7 +5,7 @@ import inspect
 import math
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, dtype, 
 from normfold.runtime.formats.coreml.faults import note_op
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.compression import as_array
+from normfold.runtime.formats.coreml.mil.control_flow import CONTROL_FLOW
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
 from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
 from normfold.runtime.formats.coreml.refusals import Refusals
@@ -61,33 +62,26 @@ def read_program(
     refusals: Refusals,
 ) -> Results:
     function, block = main_function(spec)
-    check_limit("The program", len(block.operations), "operations", MAX_NODES)
+    check_limit("The program", sum(1 for _ in _operations(block)), "operations", MAX_NODES)
     b.opset = _OPSETS[function.opset]
     saved = [output.name for op in block.operations for output in op.outputs]
     if len({origin.name(name) for name in [*saved, *inputs]}) < len(saved) + len(inputs):
         raise NormfoldError("Its program gives two tensors the same name.")
     names = {name: b.unique(origin.name(name)) for name in saved}
-    walk = _Walk(b, Constants(path))
+    walk = _Walk(b, Constants(path), origin, refusals)
     for argument in function.inputs:
         with refusals.reading("input", argument.name):
             b.begin(argument.name)
-            kind, _ = tensor_type(argument.type)
+            is_state = argument.type.HasField("stateType")
+            declared = argument.type.stateType.wrappedType if is_state else argument.type
+            kind, _ = tensor_type(declared)
             if argument.name not in inputs:
                 raise ValueError("the model's description does not list it")
             given = b.cast(inputs[argument.name], kind)
-            walk.tensors[argument.name] = _conformed(b, given, argument.type)
-    results = Results()
-    for op in block.operations:
-        first = op.outputs[0].name if op.outputs else op.type
-        with refusals.reading(op.type, origin.name(first)):
-            b.begin(origin.name(first), op.type)
-            if op.type == "classify":
-                results.classes = walk.classify(op)
-            else:
-                for output, tensor in zip(op.outputs, walk.run(op), strict=True):
-                    walk.tensors[output.name] = tensor = _conformed(b, tensor, output.type)
-                    b.name(tensor, names[output.name])
-        walk.stand_in(op.outputs)
+            held = walk.state if is_state else walk.tensors
+            held[argument.name] = _conformed(b, given, declared)
+    walk.read(block, names)
+    results = Results(classes=walk.classes, state=walk.state)
     refusals.check()
     results.outputs = {name: walk.tensors[name] for name in block.outputs if name in walk.tensors}
     for feature in features.description(spec).input:
@@ -96,16 +90,74 @@ def read_program(
     return results
 
 
-class _Walk:
-    """The tensors of a program so far, by saved name."""
+def _operations(block: Any) -> Iterator[Any]:
+    for op in block.operations:
+        yield op
+        for inner in op.blocks:
+            yield from _operations(inner)
 
-    def __init__(self, b: Decoder, constants: Constants) -> None:
+
+class _Walk:
+    """The tensors of a program so far, and what each state now holds, by saved name."""
+
+    def __init__(
+        self, b: Decoder, constants: Constants, origin: Origin, refusals: Refusals
+    ) -> None:
+        self._origin, self._refusals = origin, refusals
+        self.state: dict[str, Tensor] = {}
+        self.classes: list[str] | list[int] | None = None
+        self._depth = 0
         self._b = b
         self._constants = constants
         self.tensors: dict[str, Tensor] = {}
         self._lost: set[str] = set()
 
+    def read(self, block: Any, names: Mapping[str, str]) -> None:
+        """`names` are those that the results of the block's ops get in the graph."""
+        b = self._b
+        for op in block.operations:
+            first = self._origin.name(op.outputs[0].name if op.outputs else op.type)
+            with self._refusals.reading(op.type, first):
+                b.begin(first, op.type)
+                if op.type == "classify":
+                    self.classes = self.classify(op)
+                else:
+                    for output, tensor in zip(op.outputs, self.run(op), strict=True):
+                        self.tensors[output.name] = tensor = _conformed(b, tensor, output.type)
+                        b.name(tensor, names[output.name])
+            self.stand_in(op.outputs)
+
+    def _read_nested(self, op: Any, block: Any, given: Sequence[Tensor]) -> list[Tensor]:
+        """A block sees the tensors around it, and its own are gone after it."""
+        b, outer, scope = self._b, self.tensors, self._b.scope
+        saved = (output.name for inner in block.operations for output in inner.outputs)
+        self.tensors = outer | {x.name: value for x, value in zip(block.inputs, given, strict=True)}
+        self._depth += 1
+        try:
+            self.read(block, {name: b.unique(self._origin.name(name)) for name in saved})
+            self._refusals.check()
+            return [self.tensors[name] for name in block.outputs]
+        finally:
+            self.tensors, self._depth = outer, self._depth - 1
+            b.begin(scope, op.type)
+
+    def _use_state(self, op: Any) -> Sequence[Tensor]:
+        name = _single_value(op.inputs["input"].arguments).name
+        if name not in self.state:
+            raise ValueError(f"'{name}' is no state")
+        if op.type == "read_state":
+            return [self.state[name]]
+        if self._depth:
+            raise Unreadable("inside a branch or loop")
+        self.state[name] = self._bound(_single_value(op.inputs["data"].arguments))
+        return []
+
     def run(self, op: Any) -> Sequence[Tensor]:
+        if op.type in ("read_state", "write_state"):
+            return self._use_state(op)
+        if op.type in CONTROL_FLOW:
+            read = functools.partial(self._read_nested, op)
+            return CONTROL_FLOW[op.type](self._b, op, read, **self.arguments(op))
         if op.type == "const":
             return [self._constants.load(op.attributes["val"])]
         if op.type not in READINGS:

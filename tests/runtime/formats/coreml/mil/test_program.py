@@ -154,7 +154,7 @@ EDITS = {
         0
     ].type.multiArrayType.shape.pop(),
     "opset is 'CoreML99'": lambda s, o: setattr(s.mlProgram.functions["main"], "opset", "CoreML99"),
-    "state kept between predictions: 'cache'": lambda s, o: s.description.state.add(name="cache"),
+    "INVALID_ARRAY_DATA_TYPE': 'cache'": lambda s, o: s.description.state.add(name="cache"),
     "beyond the limit": huge_weights,
     "newer normfold": lambda s, o: s.description.metadata.userDefined.update(
         {features.ORIGIN.key: '{"version": 2}'}
