@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from normfold.converter.passes.interface.inherit import update_recipe
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.outputs import files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.pins import pin_as_asked
@@ -34,9 +35,9 @@ def convert(
 ) -> ConversionReport:
     """Fold a model's norms and write it to each output, whose suffix picks the format.
 
-    `source` is a file, an `nn.Module` with `example_inputs`, or a `BatchNorm`. Each saved file is
-    checked against it, on `inputs` or generated ones; a miss raises `ParityError`, and nothing is
-    written.
+    `source` is a file, "hf://OWNER/NAME" or such a model's folder, an `nn.Module` with
+    `example_inputs`, or a `BatchNorm`. Each saved file is checked against it; a failure raises
+    `ParityError`, and nothing is written.
     """
     settings, paths = Settings(**keywords), output_paths(outputs)
     importing = ImportOptions(
@@ -48,8 +49,13 @@ def convert(
         partial=partial,
         trust=trust,
         example_inputs=example_inputs,
+        flexible={
+            name: [(size.usual, size.low < size.high) for size in sizes]
+            for name, sizes in settings.app.bounds().items()
+        },
     )
     opened = open_source(source, importing, as_shapes(settings.shape))
-    read = files_read([source, weights], [inputs], [opened.model])
+    update_recipe(opened.model, settings.images, settings.app)
+    read = files_read([*(opened.files or [source]), weights], [inputs], [opened.model])
     opened, settings = pin_as_asked(opened, settings)
     return export(opened, plan_outputs(paths, settings, opened.model, read), inputs, progress)

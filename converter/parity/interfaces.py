@@ -14,9 +14,8 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Rows, Samples, Tensors
 from normfold.runtime.graph.interface import ImageSpec, TensorSpec, input_specs, output_specs
 from normfold.runtime.samples.fitting import channel_axis
-from normfold.runtime.samples.folders import is_image
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import SampleSource, read_samples, row_names
+from normfold.runtime.samples.read import SampleSource, are_pictures, read_samples
 from normfold.runtime.samples.rows import LazyRows
 
 _SCANNED = 8  # Samples that tell whether an array holds pixels.
@@ -89,7 +88,11 @@ class Interfaces:
     """The reference's outputs that neither a name nor the user has paired."""
 
     def read(self, inputs: SampleSource, options: ImageOptions | None) -> Samples:
-        specs, options = [spec for spec, _ in self.inputs], options or ImageOptions()
+        options = options or ImageOptions()
+        specs = [
+            replace(spec, recipe=other.recipe) if other and not spec.recipe else spec
+            for spec, other in self.inputs
+        ]
         if not self.images:
             return read_samples(inputs, specs, options)
         if any(spec.image for spec in specs):
@@ -106,9 +109,9 @@ class Interfaces:
         ]
         plain = ImageOptions(options.resize, scale=1.0)
         samples = read_samples(inputs, specs, plain)
-        from_files = any(map(is_image, row_names(samples) or ()))
         for spec in (spec for spec in specs if spec.name in self.images and spec.image is None):
             image, rows = self.images[spec.name], samples[spec.name]
+            from_files = are_pictures(rows)
             if from_files and image.layout == "BGR":
                 samples = read_samples(inputs, specs, replace(plain, bgr=True))
             elif not (from_files or _holds_pixels(rows, spec, image, spec.name in self.flagged)):
@@ -190,6 +193,7 @@ def match_interfaces(
             continue
         given = flags.get(spec.name, flags.get("", ImageOptions()))
         images[spec.name], taker = built_in, other if spec.image else spec
+        given = given.or_recorded(taker)
         if taker.image is None and given.normalises:
             usual = 1 / 255 if taker.dtype.kind == "f" else 1
             images[spec.name] = image_spec(given, len(built_in.scale), usual)

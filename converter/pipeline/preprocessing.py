@@ -14,9 +14,8 @@ from normfold.converter.passes.interface.options import CoreMLOptions, by_input
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Samples
 from normfold.runtime.graph.interface import TensorSpec, input_specs
-from normfold.runtime.samples.folders import is_image
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import row_names
+from normfold.runtime.samples.read import are_pictures
 
 
 def image_flags(model: ir.Model, options: CoreMLOptions) -> dict[str, ImageOptions]:
@@ -50,11 +49,13 @@ def check_image_files(
     model: ir.Model, samples: Samples, flags: ImageOptions | None, check: bool = False
 ) -> list[str]:
     """Judge the preprocessing that made samples of image files. Arrays are taken as they are."""
-    spec, flags = input_specs(model)[0], flags or ImageOptions()
-    channels = picture_channels(spec)
-    from_files = any(map(is_image, row_names(samples) or ()))
-    if not from_files or channels is None or spec.image is not None:
+    if not (specs := input_specs(model)):
         return []
+    spec, flags = specs[0], flags or ImageOptions()
+    channels = picture_channels(spec)
+    if not are_pictures(samples[spec.name]) or channels is None or spec.image is not None:
+        return []
+    flags = flags.or_recorded(spec)
     pictures = as_pixels(some_pictures(samples[spec.name], spec), image_spec(flags, channels))
     return _judge(model, spec, flags, pictures, check, built_in=False)
 

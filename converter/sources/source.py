@@ -7,17 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.sources.checkpoints import is_checkpoint, read_checkpoint
+from normfold.converter.sources.hub import is_hub_model, load_classifier
 from normfold.converter.sources.layer_export import layer_model
 from normfold.converter.sources.new_weights import put_weights
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.single_norm import single_norm
 from normfold.converter.sources.torch_model import import_module, import_pt2
+from normfold.converter.sources.transforms import read_recipe
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.formats.table import read_model
+from normfold.runtime.graph.interface import mark_classes, mark_recipe
 from normfold.runtime.graph.opaque import require_graph
 from normfold.runtime.graph.shapes import Shapes
 from normfold.runtime.layer.layer import BatchNorm
@@ -32,11 +37,13 @@ _USES = {
 
 @dataclass(frozen=True)
 class Source:
-    """`reference` runs the source in its own framework, where it has one."""
+    """`reference` runs the source in its own framework, where it has one. `files` are those that
+    were read, where that is not just the path given."""
 
     model: ir.Model
     notes: list[str] = field(default_factory=list)
     reference: Callable[[Tensors], dict[str, Array]] | None = None
+    files: list[Path] = field(default_factory=list)
 
 
 def open_source(
@@ -62,6 +69,8 @@ def open_source(
 
 def _kind(source: Any) -> tuple[str, Callable[[Any, ImportOptions, Shapes], Source]]:
     if isinstance(source, str | os.PathLike):
+        if is_hub_model(source):
+            return "a model from the hub", _open_hub_model
         if Path(source).suffix.lower() == ".pt2":
             return "a torch.export program", _open_pt2
         if is_checkpoint(source):
@@ -94,8 +103,26 @@ def _open_pt2(path: Any, options: ImportOptions, shapes: Shapes) -> Source:
 
 
 def _open_module(module: Any, options: ImportOptions, shapes: Shapes) -> Source:
-    model, reference = import_module(module, options.example_inputs, shapes)
+    model, reference = import_module(
+        module, options.example_inputs, shapes or options.usual_shapes, options.free_axes
+    )
     return Source(model, reference=reference)
+
+
+def _open_hub_model(source: Any, options: ImportOptions, shapes: Shapes) -> Source:
+    found = load_classifier(source)
+    recipe, sizes = read_recipe(found.transform)
+    shape = tuple(next(iter((shapes or options.usual_shapes).values()), (1, *sizes)))
+    check_shape("The input", shape, MAX_INPUT_ELEMENTS)
+    example = np.zeros(shape, np.float32)
+    model, reference = import_module(found.module, example, {}, options.free_axes)
+    mark_recipe(model, recipe.zoomed(shape[-2] / sizes[-2], shape[-1] / sizes[-1]))
+    notes = []
+    if found.classes is None:
+        notes.append("The model's config has no class names; give them with --classes.")
+    else:
+        mark_classes(model, found.classes)
+    return Source(model, notes, reference, found.files)
 
 
 def _open_layer(layer: BatchNorm, options: ImportOptions, shapes: Shapes) -> Source:

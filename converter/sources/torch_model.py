@@ -2,12 +2,14 @@
 
 import ast
 import contextlib
+import inspect
 import io
 import logging
 import re
+import sys
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from normfold.runtime.base.file_kinds import check_file, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.builder import Builder
+from normfold.runtime.graph.shapes import Shapes
 from normfold.runtime.graph.values import OPSET
 
 Imported = tuple[ir.Model, Callable[[Tensors], dict[str, Array]]]
@@ -46,15 +49,18 @@ def import_pt2(path: Path, trust: bool) -> Imported:
         )
     torch = _torch(f"Reading '{path}'")
     job = f"load '{path}', which may need another version than {torch.__version__}"
-    with _exporting(job), path.open("rb") as file:
+    with reporting(f"PyTorch could not {job}"), path.open("rb") as file:
         program = torch.export.load(file)
     return _import_program(program, None, f"'{path}'")
 
 
 def import_module(
-    module: Any, example_inputs: Any, shapes: Mapping[str, Sequence[int]]
+    module: Any, example_inputs: Any, shapes: Shapes, free_axes: Mapping[str, Collection[int]]
 ) -> Imported:
-    """An `nn.Module` with example inputs (or one input's shape), or an `ExportedProgram`."""
+    """An `nn.Module` with example inputs (or one input's shape), or an `ExportedProgram`.
+
+    `free_axes` go by argument, with "" for the only one, and stay dynamic in the graph.
+    """
     torch = _torch("Converting a PyTorch model")
     if isinstance(module, torch.export.ExportedProgram):
         return _import_program(module, None, "ExportedProgram")
@@ -80,9 +86,30 @@ def import_module(
         args, kwargs = (), dict(example)
     else:
         args, kwargs = tuple(example) if isinstance(example, tuple | list) else (example,), {}
-    with _exporting(f"trace {what}"):
-        program = torch.export.export(module, args, kwargs)
+    with reporting(f"PyTorch could not trace {what}"):
+        call = inspect.signature(module.forward).bind(*args, **kwargs)
+        dynamic = _free(call.arguments, free_axes)
+        if dynamic is not None:
+            args, kwargs = call.args, call.kwargs
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
     return _import_program(program, module, what)
+
+
+def _free(arguments: dict[str, Any], free_axes: Mapping[str, Collection[int]]) -> Any:
+    """The `dynamic_shapes` of a trace. Tracing takes a size of 1 as fixed, so those are doubled."""
+    import torch
+
+    tensors = [name for name, x in arguments.items() if torch.is_tensor(x)]
+    dynamic = torch.export.ShapesCollection()
+    for name in tensors:
+        x = arguments[name]
+        wanted = free_axes.get(name, free_axes.get("", ()) if len(tensors) == 1 else ())
+        if axes := [axis for axis in wanted if axis < x.ndim]:
+            arguments[name] = x = x.repeat(
+                [1 + (a in axes and n == 1) for a, n in enumerate(x.shape)]
+            )
+            dynamic[x] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    return dynamic if len(dynamic) else None
 
 
 def _torch(purpose: str) -> Any:
@@ -98,7 +125,7 @@ def _import_program(program: Any, module: Any, what: str) -> Imported:
     _refuse_training(program, what)
     signature, calls = program.graph_signature, program.call_spec
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    with _exporting(f"export {what} to ONNX"):
+    with reporting(f"PyTorch could not export {what} to ONNX"):
         # The exporter's own optimiser would fold the norms, in float32 and with no report.
         exported = torch.onnx.export(
             program, dynamo=True, optimize=False, opset_version=OPSET, verbose=False
@@ -106,7 +133,9 @@ def _import_program(program: Any, module: Any, what: str) -> Imported:
         module = program.module() if module is None else module
     model: ir.Model = exported.model
     _tidy(model)
-    results = pytree.tree_unflatten(list(signature.user_outputs), calls.out_spec)
+    # Stand-ins, since some classes of results take nothing but tensors.
+    stand_ins = [None if name is None else torch.empty(0) for name in signature.user_outputs]
+    results = pytree.tree_unflatten(stand_ins, calls.out_spec)
     leaves = pytree.tree_leaves_with_path(results)
     _name_outputs(model.graph, [path for path, leaf in leaves if leaf is not None])
     inputs = [value.name for value in model.graph.inputs]
@@ -120,7 +149,7 @@ def _import_program(program: Any, module: Any, what: str) -> Imported:
             return tensor.to(like.device, like.dtype) if torch.is_tensor(like) else tensor.item()
 
         args, kwargs = pytree.tree_unflatten(map(argument, signature.user_inputs), calls.in_spec)
-        with _exporting(f"run {what}"), torch.no_grad():
+        with reporting(f"PyTorch could not run {what}"), torch.no_grad():
             leaves = [x for x in pytree.tree_leaves(module(*args, **kwargs)) if x is not None]
         arrays = (to_numpy(torch.as_tensor(leaf)) for leaf in leaves)
         return dict(zip(outputs, arrays, strict=True))
@@ -148,7 +177,7 @@ def _refuse_training(program: Any, what: str) -> None:
 
 
 def _tidy(model: ir.Model) -> None:
-    """Name norms after their modules, and drop the stack traces, which hold the user's paths."""
+    """Name norms after their modules, and keep the module's weights from being written to."""
     graph = model.graph
     taken = {node.name for node in graph}
     for node in graph.all_nodes():
@@ -156,10 +185,6 @@ def _tidy(model: ir.Model) -> None:
         if node.op_type == "BatchNormalization" and scopes[1:-1] and scopes[-2] not in taken:
             node.name = scopes[-2]
             taken.add(node.name)
-        node.metadata_props.clear()
-    graph.metadata_props.clear()
-    for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()):
-        value.metadata_props.clear()
     for value in graph.initializers.values():
         assert value.const_value is not None
         array = value.const_value.numpy().view()
@@ -197,21 +222,22 @@ def _to_torch(array: Array) -> Any:
 
 
 @contextlib.contextmanager
-def _exporting(job: str) -> Iterator[None]:
-    """Run PyTorch quietly, and boil its pages of advice down to the first cause."""
+def reporting(failure: str, quiet: bool = True) -> Iterator[None]:
+    """Run a library quietly, and boil its pages of advice down to the first cause."""
+    stderr = io.StringIO() if quiet else sys.stderr
     earlier = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         # A failed trace also prints the graph so far.
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(stderr):
             yield
-    except MemoryError:
+    except (NormfoldError, MemoryError):
         raise
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         line = re.sub(r"\x1b\[[0-9;]*m", "", str(cause)).strip().partition("\n")[0][:300]
-        raise NormfoldError(f"PyTorch could not {job}: {line or type(cause).__name__}") from error
+        raise NormfoldError(f"{failure}: {line or type(cause).__name__}") from error
     finally:
         logging.disable(earlier)

@@ -56,11 +56,19 @@ class Session:
         """Set the state to zeros, as for a new stream. A model without state has nothing to do."""
         self.state.update({spec.name: zeros(spec) for spec in self._states})
 
-    def run(self, inputs: Samples | Array, progress: Progress | None = None) -> dict[str, Array]:
-        """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes."""
-        if progress is None and type(inputs) is dict and self._takes(inputs):
+    def run(
+        self,
+        inputs: SampleSource,
+        progress: Progress | None = None,
+        images: ImageOptions | None = None,
+    ) -> dict[str, Array]:
+        """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes.
+
+        An input may also be a PIL image or a list of them, which `images` describes.
+        """
+        if progress is None and images is None and type(inputs) is dict and self._takes(inputs):
             return self._execute(inputs)
-        runs = plan_runs(self, take_samples(self, inputs))
+        runs = plan_runs(self, take_samples(self, inputs, images))
         results = list(stream(self, runs, progress))
         if len(results) == 1:
             return results[0]

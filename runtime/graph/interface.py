@@ -6,17 +6,21 @@ metadata of the IR model, so that they survive every pass.
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.record import Record
 
 IMAGE_KEY = "normfold.image"
 ALIAS_KEY = "normfold.alias"
 CLASSES_KEY = "normfold.classes"
+RECIPE = Record("normfold.recipe", 1)
+
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,29 @@ class ImageSpec:
 
 
 @dataclass(frozen=True)
+class ImageRecipe:
+    """How a picture of any size becomes a model's input, as the model's file records it.
+
+    The fields mean what those of `ImageOptions` do. An image input scales its own pixels.
+    """
+
+    resize: int | tuple[int, int] | None = None
+    interpolation: str = "bilinear"
+    scale: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool = False
+
+    def zoomed(self, down: float, across: float) -> "ImageRecipe":
+        """For an input that is larger by these factors."""
+        if isinstance(self.resize, tuple):
+            return replace(
+                self, resize=(round(self.resize[0] * down), round(self.resize[1] * across))
+            )
+        return replace(self, resize=self.resize and round(self.resize * max(down, across)))
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """An input or output. A size is a number, a name or None; a shape of None has no known rank.
 
@@ -43,6 +70,7 @@ class TensorSpec:
     shape: tuple[int | str | None, ...] | None
     alias: str | None = None
     image: ImageSpec | None = None
+    recipe: ImageRecipe | None = None
 
     @property
     def is_static(self) -> bool:
@@ -88,7 +116,27 @@ def _size(dim: int | ir.SymbolicDim) -> int | str | None:
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:
     """The inputs that must be fed."""
-    return [describe(value) for value in model.graph.inputs if not value.is_initializer()]
+    specs = [describe(value) for value in model.graph.inputs if not value.is_initializer()]
+    if len(specs) == 1:
+        return [replace(specs[0], recipe=RECIPE.load(model.metadata_props, _recipe))]
+    return specs
+
+
+def _recipe(fields: dict[str, Any]) -> ImageRecipe:
+    resize, scale = fields["resize"], fields["scale"]
+    mean, std = (fields[key] and tuple(map(float, fields[key])) for key in ("mean", "std"))
+    return ImageRecipe(
+        (int(resize[0]), int(resize[1])) if isinstance(resize, list) else resize and int(resize),
+        INTERPOLATIONS[INTERPOLATIONS.index(fields["interpolation"])],
+        scale and float(scale),
+        mean,
+        std,
+        bool(fields["bgr"]),
+    )
+
+
+def mark_recipe(model: ir.Model, recipe: ImageRecipe) -> None:
+    model.metadata_props.update(RECIPE.dump(asdict(recipe)))
 
 
 def output_specs(model: ir.Model) -> list[TensorSpec]:

@@ -13,10 +13,12 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, parsing
 from normfold.runtime.base.limits import MAX_PIXELS, check_limit
 from normfold.runtime.base.types import Array
-from normfold.runtime.graph.interface import TensorSpec
+from normfold.runtime.graph.interface import ImageRecipe, TensorSpec
 from normfold.runtime.samples.fitting import channel_axis, normalised, typed
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import Indices, LazyRows, with_row_shape
+
+Picture = Path | Image.Image
 
 # Named, because some of Pillow's other decoders start a program (EPS starts Ghostscript).
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -30,15 +32,21 @@ class _Target:
     channels: int
     height: int
     width: int
+    interpolation: str
 
 
 def image_rows(
-    root: Path, names: Sequence[str], spec: TensorSpec, options: ImageOptions, what: str
+    pictures: Sequence[Picture],
+    names: Sequence[str] | None,
+    spec: TensorSpec,
+    options: ImageOptions,
+    what: str,
 ) -> LazyRows:
-    """The images at `root / name`, as samples for `spec`."""
+    """The pictures as samples for `spec`. `names` are for the rows, and `what` for all of them."""
+    options, interpolation = options.or_recorded(spec), (spec.recipe or ImageRecipe()).interpolation
     axis = channel_axis(spec)
     channels, height, width, planar = _wanted(spec, axis, what)
-    target = _Target(channels, *_size(root, names, options.resize, height, width))
+    target = _Target(channels, *_size(pictures, options.resize, height, width, what), interpolation)
     swap = spec.image.layout == "BGR" if spec.image else options.bgr
     order = [2, 1, 0, 3][:channels] if swap and channels >= 3 else slice(None)
     sides = (target.height, target.width)
@@ -47,11 +55,11 @@ def image_rows(
     def fetch(picked: Indices) -> Array:
         result = np.empty((len(picked), *row_shape), np.float32)
         for slot, row in enumerate(picked):
-            pixels = _decode(root / names[row], target, options.resize)[..., order]
+            pixels = _decode(pictures[row], target, options.resize)[..., order]
             result[slot] = np.moveaxis(pixels, -1, axis)
         return np.rint(result) if spec.dtype.kind in "iu" else result
 
-    rows = LazyRows((len(names), *row_shape), np.dtype(np.float32), fetch, names)
+    rows = LazyRows((len(pictures), *row_shape), np.dtype(np.float32), fetch, names, True)
     takes_pixels = spec.image is not None or spec.dtype.kind in "iu"
     if options.scale is None and not takes_pixels and max(options.mean or [0]) > 1:
         raise NormfoldError(
@@ -80,11 +88,11 @@ def _wanted(spec: TensorSpec, axis: int, what: str) -> tuple[int, int | None, in
 
 
 def _size(
-    root: Path,
-    names: Sequence[str],
+    pictures: Sequence[Picture],
     resize: int | tuple[int, int] | None,
     height: int | None,
     width: int | None,
+    what: str,
 ) -> tuple[int, int]:
     """The one height and width that all the images end with."""
     if resize is not None:
@@ -93,8 +101,9 @@ def _size(
     if height and width:
         return height, width
     first_of_size: dict[tuple[int, int], str] = {}
-    for name in names:
-        with _opened(root / name) as image:
+    for index, picture in enumerate(pictures):
+        name = f"'{picture.name}'" if isinstance(picture, Path) else f"number {index}"
+        with _opened(picture) as image:
             turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             # Pillow states the size of a TIFF as it will be once turned.
             h, w = image.size if turned and image.format != "TIFF" else image.size[::-1]
@@ -103,15 +112,22 @@ def _size(
         )  # One fixed side keeps the shape.
         first_of_size.setdefault((max(round(h * zoom), 1), max(round(w * zoom), 1)), name)
         if len(first_of_size) > 1:
-            found = " and ".join(f"'{n}' is {s[0]}x{s[1]}" for s, n in first_of_size.items())
+            found = " and ".join(f"{n} is {s[0]}x{s[1]}" for s, n in first_of_size.items())
             raise NormfoldError(
-                f"The images in '{root}' differ in size ({found}); choose one with --resize H,W."
+                f"The images in {what} differ in size ({found}); choose one with --resize H,W."
             )
     return next(iter(first_of_size))
 
 
+def _name(picture: Picture) -> str:
+    return f"'{picture}'" if isinstance(picture, Path) else "an image"
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Picture) -> Iterator[Image.Image]:
+    if isinstance(path, Image.Image):
+        yield path.copy()  # It may be turned in place.
+        return
     check_file(path)
     with parsing(path, "an image", "image"), warnings.catch_warnings(action="ignore"):
         try:
@@ -125,17 +141,19 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
 
 
-def _decode(path: Path, target: _Target, resize: int | tuple[int, int] | None) -> Array:
+def _decode(path: Picture, target: _Target, resize: int | tuple[int, int] | None) -> Array:
     """Pixels from 0 to 255, upright and channels last."""
     with _opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "F" or image.mode.startswith("I"):
-            plain = _deep_grey(image, path)
+            plain = _deep_grey(image, _name(path))
         elif image.has_transparency_data and target.channels < 4:
             plain = _without_alpha(image.convert("RGBA")).convert(_MODES[target.channels])
         else:
             plain = image.convert(_MODES[target.channels])
-    pixels = np.atleast_3d(np.asarray(_framed(plain, target, resize, path)))
+    pixels = np.atleast_3d(
+        framed(plain, target.height, target.width, resize, target.interpolation, _name(path))
+    )
     if pixels.shape[-1] < target.channels:
         pixels = pixels.repeat(target.channels, axis=-1)
         pixels[..., 3:] = 255
@@ -157,12 +175,12 @@ def _ground(grey: Array, alpha: Array) -> int:
     return 0 if ink > _LIGHT_INK * alpha.sum(dtype=np.float64) else 255
 
 
-def _deep_grey(image: Image.Image, path: Path) -> Image.Image:
+def _deep_grey(image: Image.Image, what: str) -> Image.Image:
     """Sixteen bits as fractions of eight; Pillow's own conversion would clip them at 255."""
     values = np.asarray(image)
     if image.mode == "F" or values.min() < 0 or values.max() > 65535:
         raise NormfoldError(
-            f"'{path}' has 32-bit pixels, whose range is unknown; save its values as a .npy array."
+            f"{what} has 32-bit pixels, whose range is unknown; save its values as a .npy array."
         )
     grey = values.astype(np.float32) / np.float32(257)
     if (key := image.info.get("transparency")) is not None:
@@ -170,21 +188,25 @@ def _deep_grey(image: Image.Image, path: Path) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _framed(
-    image: Image.Image, target: _Target, resize: int | tuple[int, int] | None, path: Path
-) -> Image.Image:
-    """Resize, then crop about the centre, rounding as torchvision does."""
+def framed(
+    image: Image.Image,
+    height: int,
+    width: int,
+    resize: int | tuple[int, int] | None,
+    interpolation: str,
+    what: str,
+) -> Array:
+    """Resize, then crop `height` by `width` about the centre, rounding as torchvision does."""
     if isinstance(resize, int):
         shorter = min(image.size)
-        height, width = image.height * resize // shorter, image.width * resize // shorter
+        down, across = image.height * resize // shorter, image.width * resize // shorter
     else:
-        height, width = resize or (target.height, target.width)
-    if height < target.height or width < target.width:
+        down, across = resize or (height, width)
+    if down < height or across < width:
         raise NormfoldError(
-            f"--resize makes '{path}' {height}x{width}, "
-            f"but the model takes {target.height}x{target.width}."
+            f"--resize makes {what} {down}x{across}, but the model takes {height}x{width}."
         )
-    check_limit(f"'{path}', once resized,", height * width, "pixels", MAX_PIXELS)
-    top, left = round((height - target.height) / 2), round((width - target.width) / 2)
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
-    return resized.crop((left, top, left + target.width, top + target.height))
+    check_limit(f"{what}, once resized,", down * across, "pixels", MAX_PIXELS)
+    top, left = round((down - height) / 2), round((across - width) / 2)
+    resized = image.resize((across, down), Image.Resampling[interpolation.upper()])
+    return np.asarray(resized.crop((left, top, left + width, top + height)))

@@ -1,10 +1,14 @@
 """How images become the numbers that a model takes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.limits import MAX_PIXELS, check_limit
+
+if TYPE_CHECKING:  # The command line builds these options without loading NumPy.
+    from normfold.runtime.graph.interface import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,14 @@ class ImageOptions:
     @property
     def normalises(self) -> bool:
         return (self.scale, self.mean, self.std) != (None, None, None)
+
+    def or_recorded(self, spec: "TensorSpec") -> "ImageOptions":
+        """For pictures: the input's recipe fills in the resizing, and the scaling, if not given."""
+        if (recipe := spec.recipe) is None:
+            return self
+        filled = replace(self, resize=self.resize or recipe.resize)
+        if self.normalises or spec.image is not None:
+            return filled
+        return ImageOptions(
+            filled.resize, recipe.scale, recipe.mean, recipe.std, self.bgr or recipe.bgr
+        )

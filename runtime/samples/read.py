@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, file_kind
@@ -14,10 +15,11 @@ from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.array_files import UNNAMED, open_arrays
 from normfold.runtime.samples.fitting import fit_array, is_picture
 from normfold.runtime.samples.folders import ClassFolders, folder_labels, is_image, sample_files
+from normfold.runtime.samples.images import image_rows
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.rows import LazyRows, in_memory, joined
 
-SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Array
+SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Array | Image | Sequence[Image]
 
 
 def read_samples(
@@ -30,18 +32,17 @@ def read_samples(
     """
     images = images or ImageOptions()
     if not isinstance(source, str | os.PathLike):
-        return {**_fit_all(_given(source), specs, images, None)}
+        return _from_memory(source, specs, images)
     path = Path(source)
     root, names = _files(path)
     if _holds_images(root / names[0]):
-        from normfold.runtime.samples.images import image_rows  # Only images need Pillow.
-
         if len(specs) != 1:
             raise NormfoldError(
                 f"'{path}' holds images, but the model takes {len(specs)} inputs "
                 f"({_listed([spec.name for spec in specs])}); give it a .npz with one array each."
             )
-        return {specs[0].name: image_rows(root, names, specs[0], images, f"'{path}'")}
+        files = [root / name for name in names]
+        return {specs[0].name: image_rows(files, names, specs[0], images, f"'{path}'")}
     parts = [_fit_all(open_arrays(root / name), specs, images, root / name) for name in names]
     if not path.is_dir():
         return {**parts[0]}
@@ -89,6 +90,10 @@ def row_names(samples: Mapping[str, Rows]) -> Sequence[str] | None:
     return next(names, None)
 
 
+def are_pictures(rows: Rows) -> bool:
+    return isinstance(rows, LazyRows) and rows.pictures
+
+
 def _files(path: Path) -> tuple[Path, list[str]]:
     return (path, sample_files(path)) if path.is_dir() else (path.parent, [path.name])
 
@@ -100,7 +105,25 @@ def _holds_images(file: Path) -> bool:
     return file.suffix.lower() not in (".npy", ".npz") and file_kind(file) == "image"
 
 
-def _given(source: Mapping[str, Any] | Array) -> dict[str, LazyRows]:
+def _from_memory(source: Any, specs: Sequence[TensorSpec], images: ImageOptions) -> dict[str, Rows]:
+    """Each input is an array, a PIL image or a list of those."""
+    named = source if isinstance(source, Mapping) else {UNNAMED: source}
+    found: dict[str, Rows] = {}
+    for spec in specs:
+        keys = (spec.name, spec.alias, *([UNNAMED] if len(specs) == 1 else []))
+        given = next((named[key] for key in keys if key in named), None)
+        items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+        if items and all(isinstance(item, Image) for item in items):
+            found[spec.name] = image_rows(items, None, spec, images, f"'{spec.name}'")
+    if not found:
+        return {**_fit_all(_given(named), specs, images, None)}
+    rest = [spec for spec in specs if spec.name not in found]
+    arrays = {key: named[key] for spec in rest for key in (spec.name, spec.alias) if key in named}
+    found |= _fit_all(_given(arrays), rest, ImageOptions(), None)
+    return {spec.name: found[spec.name] for spec in specs}
+
+
+def _given(source: Any) -> dict[str, LazyRows]:
     def lazy(rows: Any) -> LazyRows:
         return rows if isinstance(rows, LazyRows) else in_memory(np.asarray(rows))
 

@@ -20,6 +20,8 @@ class LazyRows:
     dtype: np.dtype[Any]
     fetch: Callable[[Indices], Array]
     names: Sequence[str] | None = None
+    pictures: bool = False
+    """Whether the rows are made from pictures, rather than given as numbers."""
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 1

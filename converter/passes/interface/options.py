@@ -150,17 +150,21 @@ class CoreMLOptions:
             for name, shapes in by_input(self.enumerated, inputs, "--enumerate").items()
         }
 
-    def size_ranges(self, inputs: Sequence[str]) -> dict[str, list[SizeRange]]:
-        """The bounds of every size of each flexible input."""
+    def bounds(self) -> dict[str, list[SizeRange]]:
+        """The bounds of each flexible input's sizes, under the names and on the axes given."""
         bounds = {
             name: [size if isinstance(size, SizeRange) else SizeRange(size, size) for size in shape]
-            for name, given in by_input(self.ranges, inputs, "--range").items()
-            for shape in [self._as_saved(name, given, inputs)]
+            for name, shape in self.ranges.items()
         }
-        for name, shapes in self.enumerated_shapes(inputs).items():
+        for name, shapes in self.enumerated.items():
             sizes = zip(*shapes, strict=True)
             bounds[name] = [SizeRange(min(axis), max(axis), axis[0]) for axis in sizes]
         return bounds
+
+    def size_ranges(self, inputs: Sequence[str]) -> dict[str, list[SizeRange]]:
+        """The same under the model's own names, on the axes of the saved file."""
+        given = by_input(self.bounds(), inputs, "--enumerate" if self.enumerated else "--range")
+        return {name: list(self._as_saved(name, sizes, inputs)) for name, sizes in given.items()}
 
 
 def _class_list(classes: Sequence[Any]) -> list[str] | list[int]:
