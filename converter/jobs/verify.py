@@ -73,7 +73,9 @@ def verify(
         session = carrying(saved.session, saved.model)
         limits = resolve_tolerances(tolerance, session.outputs)
         samples = take_samples(session, inputs, images)
-        found = replay(session, samples, expected, session.half, limits, partial, progress)
+        found = replay(
+            session, samples, expected, session.half, limits, partial, progress, saved.model
+        )
         return verdict(check_recorded_interface(session, names), _NO_GRAPH, found, saved, strict)
 
     importing = ImportOptions(trust=trust, example_inputs=example_inputs)

@@ -16,8 +16,8 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.table import specification_version
 from normfold.runtime.graph.interface import ImageRecipe, input_specs, mark_recipe
 from normfold.runtime.graph.shape_limits import input_limits
-from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.graph.state import state_pairs
+from normfold.runtime.samples.options import ImageOptions
 
 
 def inherit(options: CoreMLOptions, source: ir.Model, fixed: Collection[str]) -> CoreMLOptions:
