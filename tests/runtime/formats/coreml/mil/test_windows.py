@@ -68,3 +68,20 @@ def test_gru_gates_are_in_the_order_reset_output_update(tmp_path):
         h = (1 - update) * np.tanh(o_x + (reset * h) @ o_h) + update * h
         np.testing.assert_allclose(every[3 - step], h, atol=1e-5)
     np.testing.assert_allclose(last, h, atol=1e-5)
+
+
+def test_a_local_response_norm_on_five_axes(tmp_path):
+    x = noise(2, 4, 2, 3, 2)
+    (y,) = run(tmp_path, lambda x: mb.local_response_norm(x=x, size=3, alpha=3.0, beta=1.0), x)
+    squares = np.pad(x**2, [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0)])
+    near = squares[:, :-2] + squares[:, 1:-1] + squares[:, 2:]
+    np.testing.assert_allclose(y, x / (1 + near), atol=1e-6)
+
+
+def test_nearest_sampling_takes_the_later_pixel_at_a_tie(tmp_path):
+    x = np.arange(4, dtype=np.float32).reshape(1, 1, 1, 4)
+    at = np.array([[[[0.5, 0], [1.5, 0], [2.5, 0], [1, 1]]]], np.float32)
+    modes = {"sampling_mode": "nearest", "coordinates_mode": "unnormalized", "align_corners": True}
+    padding = {"padding_mode": "constant", "padding_value": 9.0}
+    (y,) = run(tmp_path, lambda x: mb.resample(x=x, coordinates=at, **modes, **padding), x)
+    np.testing.assert_array_equal(y.ravel(), [1, 2, 3, 9])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from coreml_files import ct, network, noise, save_spec
+from coreml_files import ct, emulate, mb, network, noise, program, save_converted, save_spec
 
 import normfold
 
@@ -95,3 +95,14 @@ def test_it_runs_and_converts(tmp_path, make):
         for name, wanted in expected.items():
             assert outputs[name].shape == wanted.shape
             np.testing.assert_allclose(outputs[name], wanted, 1e-4, 1e-5)
+
+
+def test_a_computed_slice_whose_masks_are_longer_than_its_rank(tmp_path):
+    x, begin = noise(3, 4), np.array([1, 2], np.int32)
+    feeds = {"x": x, "begin": begin}
+    source = program(
+        lambda x, begin: mb.slice_by_size(x=x, begin=begin, size=[-1, 1]), feeds, "iOS15"
+    )
+    path = save_converted(tmp_path / "m.mlmodel", source)
+    (y,) = emulate(path, {"x": x, "begin": begin.astype(np.float32)})  # It has only floats.
+    np.testing.assert_array_equal(y, x[1:, 2:3])
