@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.passes.canonical.qlinear import respell_quantised
 from normfold.converter.passes.fold.fold import fold
 from normfold.converter.passes.half.estimate import norm_statistics
 from normfold.converter.passes.half.narrow import narrow
@@ -31,6 +32,7 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
         remember_float32_ops(model)
         retype(model, TO_FLOAT32)
     notes = [] if output.target.takes_options else expose_state(model)
+    notes += respell_quantised(model) if output.target.for_apps else []
     return notes + output.target.prepare(model, output.settings.app)
 
 

@@ -22,6 +22,14 @@ def parse(text, opset=20):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> g {text}')
 
 
+def with_weights(text, opset=20, **arrays):
+    proto = parse(text, opset)
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()
+    )
+    return proto
+
+
 def one_node(op, x_shape, *constants, outputs=1, opset=20, dtype=np.float32, **attributes):
     """op(x, *constants). A constant of None is left out, and a size of None is dynamic."""
     names = ["" if c is None else f"c{index}" for index, c in enumerate(constants)]

@@ -12,11 +12,13 @@ import onnx_ir as ir
 
 from normfold.converter.passes.canonical import loops
 from normfold.converter.passes.canonical.constants import evaluate
+from normfold.converter.passes.canonical.fused import FUSED
 from normfold.converter.passes.canonical.opsets import upgrade
 from normfold.converter.passes.canonical.peephole import REWRITES, certain_branch
 from normfold.runtime.graph.edits import alias, discard
 from normfold.runtime.graph.expansion import EXPANDING, check_result_size
 from normfold.runtime.graph.inference import KnownSizes, ShapeError, infer, rank_only
+from normfold.runtime.graph.respelling import respell
 from normfold.runtime.graph.values import OPSET, add_constant, is_read, label, op, sizes
 from normfold.runtime.graph.walk import subgraphs
 
@@ -73,6 +75,8 @@ class Sweep:
         if self.unroll and op(node) == "Scan" and opset >= 9:
             self._rewrite(node, loops.scan_as_loop)
         if node.graph is None:
+            return
+        if (fused := FUSED.get((node.domain, node.op_type))) and respell(node, fused):
             return
         upgrade(node, opset)
         self._visit_new(lambda: node.inputs)

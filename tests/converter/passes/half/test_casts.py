@@ -109,7 +109,7 @@ def test_ops_with_no_float16_form_stay_float32_and_are_reported():
     source = parse("""
         g (float[2,4] x, int64 place) => (float[2,4] y) <float[2,4] g, int64 at = {0}> {
             a = Relu(x)
-            [custom] g = com.microsoft.Gelu(a)
+            [custom] g = com.microsoft.Trilu(a)
             b = Neg(g)
             [pack] first = SequenceConstruct(a)
             [grow] list = SequenceInsert(first, b, place)
@@ -126,16 +126,16 @@ def test_ops_with_no_float16_form_stay_float32_and_are_reported():
 
 def test_a_constant_shared_by_both_precisions_is_rounded_only_for_float16():
     source = parse("""
-        g (float[3] x) => (float[3] y, float[3] z) <float[3] w = {0.1, 0.2, 0.3}> {
+        g (float[1,3] x) => (float[1,3] y, float[1,1] z) <float[1,3] w = {0.1, 0.2, 0.3}> {
             y = Add(x, w)
-            z = com.microsoft.BiasGelu(x, w)
+            z = com.microsoft.CDist<metric = "sqeuclidean">(x, w)
         }""")
 
     model, _ = narrowed(source)
 
     operands = {n.op_type: n.inputs[1].const_value.numpy() for n in model.graph if n.inputs[1:]}
     assert operands["Add"].dtype == np.float16
-    np.testing.assert_array_equal(operands["BiasGelu"], np.float32([0.1, 0.2, 0.3]))
+    np.testing.assert_array_equal(operands["CDist"], np.float32([[0.1, 0.2, 0.3]]))
 
 
 def test_branches_and_loops_are_narrowed_inside():

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from written_packages import check, emulate, noise, op_types, oracle, parse, write
+from written_packages import check, emulate, noise, op_types, oracle, with_weights, write
 
 import normfold
 from normfold.runtime.formats.coreml import apple
@@ -14,14 +14,6 @@ from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.graph.quantised import read_quantised
 
 STORED = "constexpr_affine_dequantize"
-
-
-def with_weights(text, opset=20, **arrays):
-    proto = parse(text, opset)
-    proto.graph.initializer.extend(
-        numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()
-    )
-    return proto
 
 
 def layer(nodes, x_shape, shape, axis, kind=np.int8):
