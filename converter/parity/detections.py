@@ -38,7 +38,9 @@ def check_stage(c: Comparison, interface: Finding) -> Finding:
         reason = doubt if interface.answer == "passed" else f"{interface.reason}; {doubt}"
         return replace(interface, answer="unproved", reason=reason)
     if _settings(ours) != _settings(theirs):
-        return replace(interface, answer="failed", reason=f"the suppression has {theirs}, not {ours}")
+        return replace(
+            interface, answer="failed", reason=f"the suppression has {theirs}, not {ours}"
+        )
     if (wanted := _inputs(ours)) != (found := _inputs(theirs)):
         reason = f"the inputs for the IoU and confidence thresholds are {found}, not {wanted}"
         return replace(interface, answer="failed", reason=reason)

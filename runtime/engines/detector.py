@@ -10,7 +10,13 @@ from normfold.runtime.base.types import Array, Runner, Tensors
 from normfold.runtime.engines.coreml import engine, native
 from normfold.runtime.engines.session import THRESHOLDS, Session
 from normfold.runtime.graph.interface import output_specs
-from normfold.runtime.graph.suppression import DETECTIONS, Suppression, detected_specs, suppress, suppression_of
+from normfold.runtime.graph.suppression import (
+    DETECTIONS,
+    Suppression,
+    detected_specs,
+    suppress,
+    suppression_of,
+)
 from normfold.runtime.graph.values import extent
 
 

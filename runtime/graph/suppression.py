@@ -134,7 +134,9 @@ def suppress(scores: Array, boxes: Array, stage: Suppression) -> tuple[Array, Ar
         top, waiting = waiting[0], waiting[1:]
         kept.append(top)
         close = np.minimum(overlaps(wide[top], wide[waiting]), 1) > stage.iou_threshold
-        waiting = waiting[~(close & (classes[waiting] == classes[top] if stage.per_class else True))]
+        waiting = waiting[
+            ~(close & (classes[waiting] == classes[top] if stage.per_class else True))
+        ]
     filling = ((0, max(stage.least - len(kept), 0)), (0, 0))
     return np.pad(scores[kept], filling), np.pad(boxes[kept], filling)
 

@@ -36,7 +36,9 @@ class Columns:
 
     def of(self, outputs: Tensors) -> Array:
         array = np.asarray(outputs[self.output], np.float64)
-        table = array.reshape(self.width, -1).T if self.transposed else array.reshape(-1, self.width)
+        table = (
+            array.reshape(self.width, -1).T if self.transposed else array.reshape(-1, self.width)
+        )
         return table[:, self.start : self.stop]
 
 
@@ -62,7 +64,8 @@ class Decoding:
         return (
             f"boxes from '{self.boxes.output}' ({form}{', y before x' * self.y_first}, in "
             f"{'pixels' if self.pixels else 'fractions'}), and scores from '{self.scores.output}'"
-            + ", times the objectness" * (self.objectness is not None)
+            + ", times the objectness"
+            * (self.objectness is not None)
         )
 
 
@@ -91,8 +94,12 @@ def add_decoding(model: ir.Model, decoding: Decoding) -> None:
             table = old[part.output]
             if table.dtype != ir.DataType.FLOAT:
                 table = b.op("Cast", table, to=ir.DataType.FLOAT)
-            table = b.op("Reshape", table, [part.width, -1] if part.transposed else [-1, part.width])
-            tables[part.output] = b.op("Transpose", table, perm=[1, 0]) if part.transposed else table
+            table = b.op(
+                "Reshape", table, [part.width, -1] if part.transposed else [-1, part.width]
+            )
+            tables[part.output] = (
+                b.op("Transpose", table, perm=[1, 0]) if part.transposed else table
+            )
 
     def pick(part: Columns, start: int = 0, count: int | None = None) -> ir.Value:
         stop = part.stop if count is None else part.start + start + count

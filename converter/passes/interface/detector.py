@@ -22,7 +22,7 @@ from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph import ops
 from normfold.runtime.graph.interface import ImageSpec, class_names, input_specs, mark_classes
 from normfold.runtime.graph.suppression import Suppression, mark_suppression, suppression_of
-from normfold.runtime.graph.values import extent, maker, op, operands
+from normfold.runtime.graph.values import extent, maker, op, operands, sizes
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.photos import photo_like
@@ -59,19 +59,18 @@ def make_detector(model: ir.Model, options: CoreMLOptions) -> list[str]:
             raise NormfoldError("The two thresholds are for a detector; give --detector too.")
         return []
     if stage is not None and options.detector is not None:
-        raise NormfoldError("The source is already a detector, and stays one; leave --detector out.")
+        raise NormfoldError("The source is a detector and stays one; leave --detector out.")
     classes = class_names(model) if options.classes is None else options.classes
+    made = recorded_conversion(model)
+    decoding = None if made is None else made.decoding
     if options.detector is not None:
         assert classes is not None
-        sizes = options.size_ranges([spec.name for spec in input_specs(model)])
-        usual = [size.usual for size in next(iter(sizes.values()), ())]
+        bounds = options.size_ranges([spec.name for spec in input_specs(model)])
+        usual = [size.usual for size in next(iter(bounds.values()), ())]
         decoding = find_decoding(probe(model, usual), options.detector, classes)
         add_decoding(model, decoding)
         canonicalise(model)
         notes.append(f"The detector takes its {decoding}.")
-    else:
-        made = recorded_conversion(model)
-        decoding = made.decoding if made else None  # type: ignore[assignment]
     if (count := extent(model.graph.outputs[0], 1)) is None:
         raise NormfoldError("The detector's number of classes is not fixed; give --shape.")
     if classes is not None and len(classes) != count:
@@ -138,6 +137,7 @@ def _keep_boxes_exact(boxes: ir.Value) -> None:
         if node is None or node in seen:
             continue
         seen.add(node)
-        if op(node) in _BOX_ARITHMETIC:
+        mixes_corners = op(node) == "MatMul" and (4, 4) in map(sizes, node.inputs)
+        if op(node) in _BOX_ARITHMETIC or mixes_corners:
             node.meta[_CHOSEN] = True
             waiting += operands(node)

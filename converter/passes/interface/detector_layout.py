@@ -22,6 +22,7 @@ _ROUNDING = 5e-3  # How far float16 may take a probability, or a sum of them, pa
 _NEARLY_ALL = 0.95
 _OVERHANG = 0.25  # Of the picture: how far outside it the centre of a decoded box may lie.
 _LEAST_REACH = 0.25  # Of the picture. Centres that end before this count cells, and not pixels.
+_LEAST_SPREAD = 0.2  # Centres that cover the picture evenly have a deviation of 0.29.
 _BACKGROUND = 0.9  # A column's median score, above which it can only stand for "nothing here".
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _BACKGROUND_NAMES = ("background", "__background__", "_background_", "bg", "???")
@@ -178,10 +179,13 @@ def _lacks_its_grid(probe: Probe, centres: Array) -> bool:
     cells = (sum((probe.height // s) * (probe.width // s) for s in steps) for steps in _STRIDES)
     if all(len(centres) not in (count, 3 * count) for count in cells):
         return False
-    # Neighbours in the list share a row of the grid, so the rows spread far more than they step.
-    return bool((centres.std(axis=0) < 4 * np.median(abs(np.diff(centres, axis=0)), axis=0)).all()) or bool(
-        centres.std(axis=0).min() < 0.15
-    )
+    return bool(centres.std(axis=0).min() < _LEAST_SPREAD or not _in_order(centres))
+
+
+def _in_order(centres: Array) -> bool:
+    """Neighbours in the list share a row of the grid, so they differ far less than all boxes do."""
+    steps = np.median(abs(np.diff(centres, axis=0)), axis=0)
+    return bool((4 * steps < centres.std(axis=0)).any())
 
 
 def _evidence(probe: Probe, decoding: Decoding) -> tuple[bool, ...]:
@@ -244,13 +248,12 @@ def _why_none_fits(probe: Probe, family: str, count: int) -> str:
         )
     array, extra = scores.of(probe.outputs), family != "yolov8"
     found, where = array.shape[1], f"'{scores.output}'"
-    if found > count + extra and not _are_probabilities(array[:, count + extra :]):
-        if _are_probabilities(array[:, : count + extra]):
-            return (
-                f"Each box in {where} has {found - count - extra} more numbers after its scores, "
-                "such as masks or keypoints, which Core ML's suppression cannot carry. Leave "
-                "--detector out."
-            )
+    own, rest = array[:, : count + extra], array[:, count + extra :]
+    if rest.size and _are_probabilities(own) and not _are_probabilities(rest):
+        return (
+            f"Each box in {where} has {rest.shape[1]} more numbers after its scores, such as masks "
+            "or keypoints, which Core ML's suppression cannot carry. Leave --detector out."
+        )
     besides = {"yolov5": ", besides the objectness", "ssd": ", besides the background"}
     others = {count + 1: "yolov5 or ssd", count: "yolov8"}
     hint = f" The count would fit --detector {others[found]}." if found in others else ""

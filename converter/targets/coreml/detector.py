@@ -60,10 +60,14 @@ def as_pipeline(network: Any, model: ir.Model, stage: Suppression) -> Any:
 
     nms.iouThreshold, nms.confidenceThreshold = stage.iou_threshold, stage.confidence_threshold
     nms.iouThresholdInputFeatureName = _add_threshold(
-        spec, stage.iou_input, f"The most that two boxes may overlap (default: {nms.iouThreshold:g})"
+        spec,
+        stage.iou_input,
+        f"The most that two boxes may overlap (default: {nms.iouThreshold:g})",
     )
     nms.confidenceThresholdInputFeatureName = _add_threshold(
-        spec, stage.confidence_input, f"The least score of a box (default: {nms.confidenceThreshold:g})"
+        spec,
+        stage.confidence_input,
+        f"The least score of a box (default: {nms.confidenceThreshold:g})",
     )
     nms.pickTop.perClass = stage.per_class
     if classes := class_names(model):

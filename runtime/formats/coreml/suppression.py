@@ -120,18 +120,16 @@ def _as_candidates(model: ir.Model, names: list[str], texts: list[str], width: i
     for value, name, text, columns in zip(old, names, texts, (width, 4), strict=True):
         shape = values.sizes(value) or ()
         columns = columns or (shape[-1] if shape else None)
-        sides = [size for size in shape if size != 1]
-        if columns is None or len(sides) > 2 or (columns > 1 and sides[-1:] != [columns]):
-            if columns is None or None not in shape:
-                raise NormfoldError(
-                    f"Its suppression stage needs '{value.name}' as [boxes, {columns or 'classes'}]"
-                    f", but is given {format_shape(shape)}."
-                )
+        if columns is None or not _is_table(shape, columns):
+            raise NormfoldError(
+                f"Its suppression stage needs '{value.name}' as [boxes, {columns or 'classes'}], "
+                f"but is given {format_shape(shape)}."
+            )
         if not made:
             value, columns = _unpadded(value, columns)
         if value.dtype != ir.DataType.FLOAT:
             value = b.op("Cast", value, to=ir.DataType.FLOAT)
-        flat = values.sizes(value) is not None and values.sizes(value)[1:] == (columns,)  # type: ignore[index]
+        flat = (values.sizes(value) or ())[1:] == (columns,)
         made[name] = b.op("Identity", value) if flat else b.op("Reshape", value, [-1, columns])
         made[name].doc_string = text or None
         rows.add(values.extent(made[name], 0))
@@ -144,13 +142,23 @@ def _as_candidates(model: ir.Model, names: list[str], texts: list[str], width: i
     return values.extent(made[names[0]], 1) or 0
 
 
+def _is_table(shape: tuple[int | None, ...], columns: int) -> bool:
+    """Axes of size 1 aside. An unknown size may be any."""
+    sides = [size for size in shape if size != 1]
+    return (
+        None in sides
+        or (sides[-1:] == [columns] and len(sides) <= 2)
+        or (columns == 1 >= len(sides))
+    )
+
+
 def _unpadded(scores: ir.Value, columns: int) -> tuple[ir.Value, int]:
     """The scores without the columns of zeros that a writer put after them."""
     node = values.maker(values.origin(scores, ("Cast", "Identity")))
     if node is None or values.op(node) != "Pad" or values.extent(scores, -1) != columns:
         return scores, columns
     pads, fill = values.ints(node, 1) or [0], values.operand(node, 2)
-    zeros = fill is None or np.array_equal(np.ravel(values.constant(fill)), [0])  # type: ignore[arg-type]
+    zeros = fill is None or ((number := values.constant(fill)) is not None and not number.any())
     plain = values.attribute(node, "mode", "constant") == "constant" and len(node.inputs) < 4
     if zeros and plain and pads[-1] > 0 and not any(pads[:-1]):
         return values.operands(node)[0], columns - pads[-1]
