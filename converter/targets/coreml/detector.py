@@ -20,7 +20,8 @@ def network_stage(model: ir.Model, stage: Suppression) -> ir.Model:
     """A copy whose candidates are what the stage takes: float32, padded, and under other names."""
     network = model.clone()
     del network.metadata_props[SUPPRESSION_KEY]
-    b, made = builder_at_end(network, "stage"), {}
+    b = builder_at_end(network, "stage")
+    made: dict[str, ir.Value] = {}
     for value, columns in zip(network.graph.outputs, (len(stage.padding or ()), 0), strict=False):
         name = b.unique("raw_coordinates" if made else "raw_confidence")
         if value.dtype != ir.DataType.FLOAT:

@@ -116,7 +116,8 @@ def _row_limits(feature: Any) -> tuple[int, int | None]:
 def _as_candidates(model: ir.Model, names: list[str], texts: list[str], width: int | None) -> int:
     """Give the first two outputs two axes and the pipeline's names. Returns the real classes."""
     b, old = builder_at_end(model, "candidates"), list(model.graph.outputs[:2])
-    made, rows = {}, set()
+    made: dict[str, ir.Value] = {}
+    rows = set()
     for value, name, text, columns in zip(old, names, texts, (width, 4), strict=True):
         shape = values.sizes(value) or ()
         columns = columns or (shape[-1] if shape else None)
