@@ -11,13 +11,15 @@ import numpy as np
 
 from normfold.converter.parity.comparison import Comparison, Subject
 from normfold.converter.parity.results import Finding
-from normfold.converter.parity.trials import make_trials
+from normfold.converter.parity.trials import Trial, make_trials
 from normfold.runtime.base.types import Array
+from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import Session, exact_session
 from normfold.runtime.graph.suppression import Suppression, overlaps, suppression_of
 
 _WORST_OF_MANY = 2.5  # One number may be this many times further off than a whole output.
 _IOU_SLACK = 2.5  # Likewise for an overlap, in units of a number's limit.
+_GROSS = 1e-2  # Two frameworks differ by far less on one network.
 _EMULATED_PICTURES = 8  # In emulation, the candidates of every sample have been compared already.
 
 
@@ -62,7 +64,13 @@ def _inputs(stage: Suppression) -> str:
 
 def check_detections(c: Comparison, session: Session, precision: Finding) -> Finding:
     """`c` compares the candidates, and `session` runs the whole detector."""
-    if session.suppression is None or precision.answer == "failed" or not precision.checked:
+    if session.suppression is None or precision.answer == "failed":
+        return precision
+    trials = make_trials(c, 1)
+    if len(trials) and (name := _misdecoded(c.reference, trials[0])) is not None:
+        reason = f"the graph that decodes '{name}' disagrees with the formula"
+        return replace(precision, answer="failed", reason=reason)
+    if not precision.checked:
         return precision
     ours = {other.name: spec.name for spec, other in c.interfaces.outputs if other}
     names = [spec.name for spec in session.outputs[:2]]
@@ -70,7 +78,6 @@ def check_detections(c: Comparison, session: Session, precision: Finding) -> Fin
         return precision
     tolerances = {output.name: output.tolerance for output in precision.outputs}
     limits = [_WORST_OF_MANY * tolerances.get(ours[name], np.inf) for name in names]
-    trials = make_trials(c, 1)
     for trial in itertools.islice(trials, _EMULATED_PICTURES if session.emulated else None):
         expected = trial.expected or c.reference.session.run(trial.reference)
         found = session.run(trial.candidate)
@@ -82,6 +89,18 @@ def check_detections(c: Comparison, session: Session, precision: Finding) -> Fin
         return precision
     note = "The detections are the device's. The outputs' errors, over all boxes, are emulated."
     return replace(precision, notes=[*precision.notes, note])
+
+
+def _misdecoded(reference: Subject, trial: Trial) -> str | None:
+    """The reference's graph decodes as the writer's does, and its session by other code.
+
+    On generated inputs, precision would take a difference between the two for touchiness.
+    """
+    by_graph = exact_runner(reference.model)(trial.reference)
+    for name, array in (trial.expected or reference.session.run(trial.reference)).items():
+        if not np.allclose(by_graph[name], array, _GROSS, _GROSS, equal_nan=True):
+            return name
+    return None
 
 
 def misdetection(

@@ -209,7 +209,7 @@ def pipeline(network, labels, kind, names, optional=False, per_class=True):
 
 
 def as_ultralytics(path):
-    padding = 77 if path.suffix == ".mlpackage" else 0
+    padding, system = (77, "iOS15") if path.suffix == ".mlpackage" else (0, "iOS14")
 
     def build(image):
         y = mb.sigmoid(x=mb.conv(x=image, weight=WEIGHT, strides=[8, 8]))
@@ -218,7 +218,7 @@ def as_ultralytics(path):
         return mb.pad(x=scores, pad=[0, 0, 0, padding]) if padding else scores, boxes
 
     image = ct.ImageType("image", (1, 3, HEIGHT, WIDTH), scale=1 / 255, bias=[-0.5] * 3)
-    save_converted(path, program(build, {"image": image.shape.shape}), inputs=[image])
+    save_converted(path, program(build, {"image": image.shape.shape}, "iOS15"), system, inputs=[image])
     labels = NAMES + [str(index) for index in range(3, 3 + padding)]
     names = ["confidence", "coordinates", "iouThreshold", "confidenceThreshold"]
     spec = pipeline(package.read_spec(path), labels, ARRAY.FLOAT32, names)
