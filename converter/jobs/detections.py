@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from normfold.runtime.base.types import Array
+from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.engines.session import Session
 from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.images import frame, upright
 from normfold.runtime.samples.options import ImageOptions
@@ -33,9 +35,18 @@ class Detection:
 
 
 def list_detections(
-    scores: Array, boxes: Array, sample: int, file: str | None, names: Sequence[object] | None
+    session: Session,
+    outputs: Tensors,
+    sample: int,
+    file: str | None,
+    names: Sequence[object] | None,
 ) -> list[Detection]:
     """Of one picture. Rows of zeros only fill up an output of fixed size."""
+    scores, boxes = (outputs[spec.name] for spec in session.outputs[:2])
+    if names and len(names) != scores.shape[1]:
+        raise NormfoldError(
+            f"There are {len(names)} class names, but the detector has {scores.shape[1]} classes."
+        )
     return [
         Detection(
             sample,
@@ -48,6 +59,13 @@ def list_detections(
         for row, box in zip(scores, boxes, strict=True)
         if row.any() or box.any()
     ]
+
+
+def check_drawable(session: Session, samples: int, path: Path) -> None:
+    if session.suppression is None or session.inputs[0].image is None:
+        raise NormfoldError(f"Cannot draw {path}: the model is no detector of images. Use .npz.")
+    if samples != 1:
+        raise NormfoldError(f"{path} can show one picture, but there are {samples}. Give one.")
 
 
 def drawn(

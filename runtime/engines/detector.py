@@ -9,7 +9,6 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array, Runner, Tensors
 from normfold.runtime.engines.coreml import engine, native
 from normfold.runtime.engines.session import THRESHOLDS, Session
-from normfold.runtime.graph.interface import output_specs
 from normfold.runtime.graph.suppression import (
     DETECTIONS,
     Suppression,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import picture_channels, preprocessed
+from normfold.converter.parity.pixels import preprocessed
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.half.operands import _CHOSEN
 from normfold.converter.passes.interface.decoding import (

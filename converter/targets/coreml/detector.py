@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from normfold.runtime.formats.coreml import apple
-from normfold.runtime.graph.interface import describe, class_names
+from normfold.runtime.graph.interface import class_names, describe
 from normfold.runtime.graph.suppression import (
     SUPPRESSION_KEY,
     Suppression,

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError

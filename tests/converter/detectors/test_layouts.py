@@ -175,5 +175,10 @@ def test_a_trained_face_detector_finds_the_faces_that_its_source_does(tmp_path, 
 
     session = convert(source, "ssd", ["face"], None, flags, confidence_threshold=least)
 
-    found, expected = session.run(image), plain_suppression(scores[:, 1:], centred(boxes), least=least)
-    assert_detects({name: rows[:1] for name, rows in found.items()}, [x[:1] for x in expected], 0.03)
+    found, expected = (
+        session.run(image),
+        plain_suppression(scores[:, 1:], centred(boxes), least=least),
+    )
+    assert_detects(
+        {name: rows[:1] for name, rows in found.items()}, [x[:1] for x in expected], 0.03
+    )

@@ -55,7 +55,10 @@ def test_the_pipeline_keeps_the_rules_of_apples_validators(written):
     network, stage = spec.pipeline.models
     nms, known = stage.nonMaximumSuppression, {f.name: f.type for f in spec.description.input}
 
-    assert [kind.WhichOneof("Type") for kind in known.values()] == ["imageType", *["doubleType"] * 2]
+    assert [kind.WhichOneof("Type") for kind in known.values()] == [
+        "imageType",
+        *["doubleType"] * 2,
+    ]
     for model in (network, stage):
         assert all(known[f.name] == f.type for f in model.description.input)
         known |= {f.name: f.type for f in model.description.output}
@@ -218,7 +221,9 @@ def as_ultralytics(path):
         return mb.pad(x=scores, pad=[0, 0, 0, padding]) if padding else scores, boxes
 
     image = ct.ImageType("image", (1, 3, HEIGHT, WIDTH), scale=1 / 255, bias=[-0.5] * 3)
-    save_converted(path, program(build, {"image": image.shape.shape}, "iOS15"), system, inputs=[image])
+    save_converted(
+        path, program(build, {"image": image.shape.shape}, "iOS15"), system, inputs=[image]
+    )
     labels = NAMES + [str(index) for index in range(3, 3 + padding)]
     names = ["confidence", "coordinates", "iouThreshold", "confidenceThreshold"]
     spec = pipeline(package.read_spec(path), labels, ARRAY.FLOAT32, names)
@@ -231,7 +236,9 @@ def as_turi_create(path):
     given = [("image", ct.models.datatypes.Array(3, HEIGHT, WIDTH))]
     b = ct.models.neural_network.NeuralNetworkBuilder(given, [("raw_s", None), ("raw_b", None)])
     kernel = WEIGHT.transpose(2, 3, 1, 0)
-    b.add_convolution("c", 3, 7, 8, 8, 8, 8, "valid", 1, kernel, None, False, False, None, "image", "c")
+    b.add_convolution(
+        "c", 3, 7, 8, 8, 8, 8, "valid", 1, kernel, None, False, False, None, "image", "c"
+    )
     b.add_activation("s", "SIGMOID", "c", "s")
     b.add_reshape("r", "s", "r", (1, 7, BOXES, 1), 0)
     b.add_permute("p", (0, 2, 1, 3), "r", "p")
