@@ -53,6 +53,12 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
     for name, fits in report.preprocessing.items():
         usual = " or ".join(f"{fit.name} ({fit.flags})" for fit in fits) or "none of the usual"
         say(f"Preprocessing that fits the first norms of '{name}': {usual}")
+    if (stage := report.detector) is not None:
+        say(f"Detector: {stage}")
+        if names := [given.name for given in (stage.iou_input, stage.confidence_input) if given]:
+            say(f"  an app may set {' and '.join(names)}")
+        if stage.padding:
+            say(f"  an app sees {count(len(stage.padding), 'more class')}, which always score 0")
     if report.classes is not None:
         say(f"Classes: {len(report.classes):,}")
     if report.placement is None:

@@ -7,6 +7,7 @@ import click
 
 from normfold.cli.options.common import PATH, device_option
 from normfold.cli.options.samples import sample_options
+from normfold.cli.show.detections import show_detections
 from normfold.cli.show.terminal import count, emit_json, json_option, progress, say
 
 _MOST_SAMPLES = 10
@@ -15,10 +16,27 @@ _MOST_SAMPLES = 10
 @click.command("run")
 @click.argument("model", type=PATH)
 @sample_options
-@click.option("-o", "--output", type=PATH, help="Save the outputs, by name, in this .npz file.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    help="Save the outputs, by name, in this .npz file, or draw the detections in this .png file.",
+)
 @click.option("--classes", type=PATH, help="A file of class names, one a line.")
 @click.option(
     "--top", type=click.IntRange(0), default=3, show_default=True, help="Classes to show a sample."
+)
+@click.option(
+    "--iou-threshold",
+    type=float,
+    metavar="X",
+    help="The most that a detector's boxes may overlap.  [default: the model's]",
+)
+@click.option(
+    "--confidence-threshold",
+    type=float,
+    metavar="X",
+    help="The least score of a detector's boxes.  [default: the model's]",
 )
 @device_option
 @json_option
@@ -45,5 +63,7 @@ def command(model: Path, as_json: bool, **flags: Any) -> None:
         say(f"{row['file'] or 'Sample ' + str(row['sample'])}: {', '.join(best)}")
     if report.top and report.samples > len(report.top):
         say(f"and {report.samples - len(report.top):,} more, which --json lists")
+    if report.detections is not None:
+        show_detections(report.detections, report.samples, _MOST_SAMPLES)
     if report.saved is not None:
         say(f"Wrote {report.saved}")

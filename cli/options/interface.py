@@ -8,6 +8,7 @@ import click
 from normfold.cli.options.common import PATH, once_each, option_group, parse_shape, parse_sizes
 from normfold.converter.passes.interface.options import (
     DEFAULT_OS,
+    DETECTORS,
     SPECIFICATION_VERSIONS,
     CoreMLOptions,
     ImageInput,
@@ -50,6 +51,9 @@ def _gather(flags: dict[str, Any]) -> None:
         enumerated={name: [s for n, s in shapes if n == name] for name, _ in shapes},
         ranges=flags.pop("ranges"),
         minimum_os=flags.pop("minimum_os"),
+        detector=flags.pop("detector"),
+        iou_threshold=flags.pop("iou_threshold"),
+        confidence_threshold=flags.pop("confidence_threshold"),
         state=flags.pop("state"),
     )
 
@@ -70,6 +74,24 @@ interface_options = option_group(
         "--classes",
         type=PATH,
         help="Core ML: make a classifier, from a file with one class name a line.",
+    ),
+    click.option(
+        "--detector",
+        type=click.Choice(DETECTORS, case_sensitive=False),
+        help="Core ML: make a detector of --classes for Vision, from a network of this family. "
+        "Implies --image.",
+    ),
+    click.option(
+        "--iou-threshold",
+        type=float,
+        metavar="X",
+        help="Core ML: the most that a detector's boxes may overlap.  [default: 0.45]",
+    ),
+    click.option(
+        "--confidence-threshold",
+        type=float,
+        metavar="X",
+        help="Core ML: the least score of a detector's boxes.  [default: 0.25]",
     ),
     click.option(
         "--enumerate",

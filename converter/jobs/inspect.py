@@ -21,6 +21,7 @@ from normfold.runtime.graph.opaque import Contents, opaque_contents
 from normfold.runtime.graph.pins import Pin, recorded_pins
 from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
 from normfold.runtime.graph.state import state_pairs
+from normfold.runtime.graph.suppression import Suppression, detected_specs, suppression_of
 from normfold.runtime.graph.values import weights
 
 
@@ -45,6 +46,7 @@ class Inspection:
     merged_branches: int
     placement: Placement | None
     preprocessing: dict[str, list[Fit]]
+    detector: Suppression | None = field(default=None, kw_only=True)
     device_faults: list[DeviceFault]
     state: list[TensorSpec] = field(default_factory=list)
     pins: dict[str, Pin] = field(default_factory=dict)
@@ -60,7 +62,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
     # A file for an app runs as it was saved; any other would be folded first.
     saved = None if engine.placement is None else engine.placement(path, model, "auto")
     canonicalise(model, resolve_shapes(shapes or {}, input_specs(model)))
-    inputs, outputs = input_specs(model), output_specs(model)
+    inputs, outputs = input_specs(model), detected_specs(model)
     parameters = sum(tensor.size for tensor in weights(model))
     fits = {spec.name: usual_fits(model, spec.name) for spec in inputs}
     report, pairs = fold(model), state_pairs(model)
@@ -79,6 +81,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         saved or forecast_placement(model),
         {name: found for name, found in fits.items() if found is not None},
         faults,
+        detector=suppression_of(model),
         state=[spec for spec in inputs if spec.name in pairs],
         pins=recorded_pins(model),
     )

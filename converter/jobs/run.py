@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from normfold.converter.jobs.detections import Detection, check_drawable, drawn, list_detections
 from normfold.converter.pipeline.outputs import files_read
 from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
@@ -22,7 +23,7 @@ from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.samples.class_names import read_class_names
 from normfold.runtime.samples.options import ImageOptions
-from normfold.runtime.samples.read import row_names
+from normfold.runtime.samples.read import are_pictures, row_names
 
 
 @dataclass
@@ -42,6 +43,7 @@ class RunReport:
     outputs: dict[str, OutputSummary] = field(default_factory=dict)
     top: list[dict[str, Any]] = field(default_factory=list)
     saved: Path | None = None
+    detections: list[Detection] | None = None
 
 
 def run(
@@ -55,26 +57,41 @@ def run(
     ranked: int | None,
     device: str,
     progress: Progress,
+    iou_threshold: float | None = None,
+    confidence_threshold: float | None = None,
 ) -> RunReport:
     """The best `top` classes are listed for the first `ranked` samples, or for all."""
-    if output is not None and output.suffix.lower() != ".npz":
-        raise NormfoldError(f"Cannot write {output}: the name must end in .npz.")
+    if output is not None and output.suffix.lower() not in (".npz", ".png"):
+        raise NormfoldError(f"Cannot write {output}: the name must end in .npz or .png.")
+    png = output if output is not None and output.suffix.lower() == ".png" else None
     names = None if classes is None else read_class_names(classes)
     engine, model = engine_for(path, device), read_model(path)
     if output is not None:
         check_output(output, files_read([path, classes], [inputs], [model]))
     session = engine.load(path, model, device, 0)
+    session = session.with_thresholds(iou=iou_threshold, confidence=confidence_threshold)
     samples = take_samples(session, inputs, images)
     check_image_files(model, samples, images)
     del model
     runs, known, files = plan_runs(session, samples), names or session.classes, row_names(samples)
     report = RunReport(session.engine, session.emulated, runs.count, saved=output)
+    if session.suppression is not None:
+        report.detections = []
+    if png is not None:
+        check_drawable(session, runs.count, png)
     with ExitStack() as stack:
-        archive = None if output is None else _Archive(stack.enter_context(staged(output)), stack)
+        archive = None
+        if output is not None and png is None:
+            archive = _Archive(stack.enter_context(staged(output)), stack)
         firsts = range(0, runs.count, max(runs.size, 1))
         for first, outputs in zip(firsts, stream(session, runs, progress), strict=True):
-            scores = _class_scores(outputs, min(max(runs.size, 1), runs.count - first), known)
-            if scores is None and names is not None:
+            scores = None
+            if report.detections is not None:
+                file = files[first] if files else None
+                report.detections += list_detections(session, outputs, first, file, known)
+            else:
+                scores = _class_scores(outputs, min(max(runs.size, 1), runs.count - first), known)
+            if scores is None and names is not None and report.detections is None:
                 shapes = ", ".join(f"'{n}' is {format_shape(a.shape)}" for n, a in outputs.items())
                 raise NormfoldError(
                     f"{classes} has {len(names)} class names, which fit no output: {shapes}."
@@ -88,6 +105,12 @@ def run(
                     archive.add(name, array)
         if archive is not None:
             archive.write({name: summary.shape for name, summary in report.outputs.items()})
+    if png is not None and report.detections is not None:
+        spec, source = session.inputs[0], inputs / files[0] if files and inputs.is_dir() else inputs
+        shown = source if are_pictures(samples[spec.name]) else None
+        with staged(png) as draft:
+            fed = runs.batch(0).feeds[spec.name]
+            drawn(report.detections, fed, spec, shown, images).save(draft, "PNG")
     return report
 
 

@@ -19,6 +19,7 @@ from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.recorded import replay
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.streams import read_inputs
+from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.pins import pin_as_recorded
 from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.converter.sources.options import ImportOptions
@@ -82,6 +83,7 @@ def verify(
     opened = open_source(reference, importing, as_shapes(shape))
     theirs = as_candidate(candidate, device)
     ours = as_reference(pin_as_recorded(opened, theirs.model))
+    ours = like_candidate(ours, theirs)
     interfaces = match_interfaces(ours.model, theirs.model, {"": images or ImageOptions()}, pair)
     given = (
         None

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from normfold.converter.parity.comparison import Comparison, Subject
+from normfold.converter.parity.detections import before_suppression, check_detections, check_stage
 from normfold.converter.parity.float_activations import with_float_activations
 from normfold.converter.parity.interface_check import check_interface
 from normfold.converter.parity.output_pairing import pair_by_value
@@ -19,12 +20,12 @@ _OPAQUE = Finding(
 
 def compare(c: Comparison) -> Parity:
     c, notes = with_float_activations(c)
-    c = pair_by_value(c)
-    precision = check_precision(c)
+    whole, c = c.candidate, pair_by_value(before_suppression(c))
+    precision = check_detections(c, whole.session, check_precision(c))
     opaque = opaque_contents(c.candidate.model) is not None
     translation = _OPAQUE if opaque else check_translation(c, precision)
-    interface = check_interface(c, translation)
-    parity = verdict(interface, translation, precision, c.candidate, c.strict)
+    interface = check_stage(c, check_interface(c, translation))
+    parity = verdict(interface, translation, precision, whole, c.strict)
     parity.notes.extend(notes)
     diverges = c.layers and parity.first_divergence is not None
     return replace(

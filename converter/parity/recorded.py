@@ -16,6 +16,7 @@ from normfold.converter.parity.trials import Trial
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Progress, Samples, Tensors
 from normfold.runtime.engines.session import Session, plan_runs, stream
+from normfold.runtime.graph.suppression import SAMPLE
 from normfold.runtime.samples.array_files import open_arrays
 from normfold.runtime.samples.read import SampleSource
 from normfold.runtime.samples.rows import LazyRows, in_memory
@@ -36,7 +37,8 @@ def replay(
     """`model` is the session's graph, which tells the outputs' parts and where ties may lie."""
     recorded, runs = _recorded(expected, session, partial), plan_runs(session, samples)
     limit = tolerances.get("", usual_tolerance(half))
-    judge = None if model is None else Judge(model, limit, rounding=True)
+    # A detector's graph ends before its suppression, so it does not describe the outputs.
+    judge = None if model is None or session.suppression else Judge(model, limit, rounding=True)
     scores, used = Scores({name: Tally(name) for name in recorded}), dict.fromkeys(recorded, 0)
     for index, outputs in enumerate(stream(session, runs, progress)):
         batch, wanted = runs.batch(index), {}
@@ -84,6 +86,7 @@ def _recorded(expected: SampleSource, session: Session, partial: bool) -> dict[s
         arrays, holder = {key: in_memory(np.asarray(a)) for key, a in given.items()}, "`expected`"
     names = [spec.name for spec in session.outputs]
     beside = {*_LABELS, *(key for spec in session.inputs for key in (spec.name, spec.alias))}
+    beside |= {SAMPLE} if session.suppression else set()
     keys = {s.name: key for s in session.outputs for key in (s.alias, s.name) if key in arrays}
     if len(arrays) == len(names) == 1 and beside.isdisjoint(arrays):
         keys = {names[0]: next(iter(arrays))}

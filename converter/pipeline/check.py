@@ -12,6 +12,7 @@ from normfold.converter.parity.comparison import (
 )
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.results import Parity
+from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.preprocessing import image_flags
 from normfold.converter.pipeline.reports import ConversionReport, ParityError
@@ -30,6 +31,7 @@ def check_saved(
 ) -> None:
     """Set the parity of the report's last output, and raise unless the file may be kept."""
     candidate, settings = as_candidate(draft), output.settings
+    reference = like_candidate(reference, candidate, settings.app)
     flags = image_flags(reference.model, settings.app)
     interfaces = match_interfaces(reference.model, candidate.model, flags)
     comparison = Comparison(

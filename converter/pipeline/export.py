@@ -40,7 +40,8 @@ def export(
     ordinary pictures.
     """
     report, settings = ConversionReport(notes=list(source.notes)), outputs[0].settings
-    resolve_tolerances(settings.tolerance, output_specs(source.model))
+    if settings.app.detector is None:  # A detector gets other outputs.
+        resolve_tolerances(settings.tolerance, output_specs(source.model))
     original = replace(source, model=source.model.clone()) if settings.check else None
     canonicalise(source.model, as_shapes(settings.shape))
     models = [source.model.clone() for _ in outputs]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.passes.interface.detector import with_image_input
 from normfold.converter.passes.interface.inherit import inherit
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.pipeline.settings import Settings
@@ -73,6 +74,7 @@ def plan_outputs(
         target.check_options(settings.app)
     if settings.app != CoreMLOptions() and not any(target.takes_options for target in targets):
         raise NormfoldError("Core ML options were given, but no output is an .mlpackage.")
+    settings = replace(settings, coreml=with_image_input(settings.app, source, settings.images))
     shapes = resolve_shapes(settings.shape, input_specs(source))
     settings = replace(settings, shape=shapes, coreml=inherit(settings.app, source, shapes))
     outputs = []

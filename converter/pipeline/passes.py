@@ -23,6 +23,7 @@ from normfold.runtime.graph import lineage
 from normfold.runtime.graph.dtypes import HALVES, TO_FLOAT32, dtypes, retype
 from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.source_names import remember_names
+from normfold.runtime.graph.suppression import suppress_in_graph
 
 
 def prepare(model: ir.Model, output: Output) -> list[str]:
@@ -31,6 +32,8 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
     if output.target.for_apps or output.settings.precision == "fp32":
         remember_float32_ops(model)
         retype(model, TO_FLOAT32)
+    if not output.target.takes_options:
+        suppress_in_graph(model)
     notes = [] if output.target.takes_options else expose_state(model)
     notes += respell_quantised(model) if output.target.for_apps else []
     return notes + output.target.prepare(model, output.settings.app)

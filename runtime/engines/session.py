@@ -22,6 +22,7 @@ from normfold.runtime.graph.interface import (
 from normfold.runtime.graph.pins import Pin, recorded_pins
 from normfold.runtime.graph.shape_limits import ShapeLimits
 from normfold.runtime.graph.state import zeros
+from normfold.runtime.graph.suppression import SAMPLE, Suppression
 from normfold.runtime.samples.batching import Batch, Plan, fixed_rows, plan, plan_steps
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
@@ -29,6 +30,9 @@ from normfold.runtime.samples.withheld import check_pinned, starting_state
 
 _BATCH_BYTES = 4 << 20  # Of one input or output, in one run of a model whose batch size is free.
 _BATCH_ROWS = 256
+
+THRESHOLDS = ("normfold.iou_threshold", "normfold.confidence_threshold")
+"""The feeds through which a detector's engine is given other thresholds than the file's."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,22 @@ class Session:
     _execute: Runner = field(repr=False)
     _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
     """Of the inputs whose first axis is flexible, and so takes only some sizes."""
+    suppression: Suppression | None = None
+    """A detector's last stage. Its first two outputs then have a row for each detection."""
+
+    def with_thresholds(
+        self, *, iou: float | None = None, confidence: float | None = None
+    ) -> "Session":
+        """The same detector with other thresholds. Nothing is loaded again."""
+        if iou is None and confidence is None:
+            return self
+        if self.suppression is None:
+            raise NormfoldError("The two thresholds are for a detector, and this model is none.")
+        stage = self.suppression.overridden(iou, confidence)
+        numbers = map(np.array, (stage.iou_threshold, stage.confidence_threshold))
+        given = dict(zip(THRESHOLDS, numbers, strict=True))
+        return replace(self, suppression=stage, _execute=lambda x: self._execute({**given, **x}))
+
     state: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
     _states: Sequence[TensorSpec] = field(default=(), repr=False)
     _pins: Mapping[str, Pin] = field(default_factory=dict, repr=False)
@@ -125,8 +145,12 @@ def stream(
     shapes: dict[str, tuple[int, ...]] = {}
     for done, batch in enumerate(runs, start=1):
         outputs = session._run_batch(runs, batch)
+        lists = [spec.name for spec in session.outputs[:2]] if session.suppression else []
         if len(runs) > 1:
+            if lists:
+                outputs[SAMPLE] = np.full(len(outputs[lists[0]][0]), done - 1), True
             for name, (array, batched) in outputs.items():
+                batched = batched or name in lists
                 outputs[name] = (array := array if batched else array[None]), batched
                 if shapes.setdefault(name, array.shape[1:]) != array.shape[1:]:
                     raise NormfoldError(

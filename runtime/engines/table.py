@@ -9,7 +9,7 @@ import onnx_ir as ir
 from normfold.runtime.base.devices import DEVICES
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
-from normfold.runtime.engines import coreai, onnx_engine
+from normfold.runtime.engines import coreai, detector, onnx_engine
 from normfold.runtime.engines.coreml import engine as coreml_engine
 from normfold.runtime.engines.coreml.placement import Placement, saved_placement
 from normfold.runtime.engines.session import Session
@@ -34,12 +34,12 @@ class Engine:
 
 
 def _load_coreml(path: Path, model: ir.Model, device: str, threads: int) -> Session:
-    return carrying(coreml_engine.load(path, model, device, threads), model)
+    return carrying(detector.load(path, model, device, threads), model)
 
 
 ENGINES = {
     "onnx": Engine(onnx_engine.load, onnx_engine.load_for_check, onnx_engine.describe),
-    "coreml": Engine(_load_coreml, coreml_engine.load, coreml_engine.describe, saved_placement),
+    "coreml": Engine(_load_coreml, detector.load, coreml_engine.describe, saved_placement),
     "coreai": Engine(coreai.load, coreai.load, coreai.describe),
 }
 

@@ -141,16 +141,20 @@ def _opened(path: Picture) -> Iterator[Image.Image]:
             yield image
 
 
-def _decode(path: Picture, target: _Target, resize: int | tuple[int, int] | None) -> Array:
-    """Pixels from 0 to 255, upright and channels last."""
+def upright(path: Picture, channels: int) -> Image.Image:
+    """The whole picture, turned as its EXIF data say. Sixteen-bit grey has the mode F."""
     with _opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode == "F" or image.mode.startswith("I"):
-            plain = _deep_grey(image, _name(path))
-        elif image.has_transparency_data and target.channels < 4:
-            plain = _without_alpha(image.convert("RGBA")).convert(_MODES[target.channels])
-        else:
-            plain = image.convert(_MODES[target.channels])
+            return _deep_grey(image, _name(path))
+        if image.has_transparency_data and channels < 4:
+            return _without_alpha(image.convert("RGBA")).convert(_MODES[channels])
+        return image.convert(_MODES[channels])
+
+
+def _decode(path: Picture, target: _Target, resize: int | tuple[int, int] | None) -> Array:
+    """Pixels from 0 to 255, upright and channels last."""
+    plain = upright(path, target.channels)
     pixels = np.atleast_3d(
         framed(plain, target.height, target.width, resize, target.interpolation, _name(path))
     )
@@ -188,6 +192,18 @@ def _deep_grey(image: Image.Image, what: str) -> Image.Image:
     return Image.fromarray(grey)
 
 
+def frame(
+    image: Image.Image, height: int, width: int, resize: int | tuple[int, int] | None
+) -> tuple[int, int, int, int]:
+    """The height and width that a picture is resized to, then the top and left of its crop."""
+    if isinstance(resize, int):
+        shorter = min(image.size)
+        down, across = image.height * resize // shorter, image.width * resize // shorter
+    else:
+        down, across = resize or (height, width)
+    return down, across, round((down - height) / 2), round((across - width) / 2)
+
+
 def framed(
     image: Image.Image,
     height: int,
@@ -197,16 +213,11 @@ def framed(
     what: str,
 ) -> Array:
     """Resize, then crop `height` by `width` about the centre, rounding as torchvision does."""
-    if isinstance(resize, int):
-        shorter = min(image.size)
-        down, across = image.height * resize // shorter, image.width * resize // shorter
-    else:
-        down, across = resize or (height, width)
+    down, across, top, left = frame(image, height, width, resize)
     if down < height or across < width:
         raise NormfoldError(
             f"--resize makes {what} {down}x{across}, but the model takes {height}x{width}."
         )
     check_limit(f"{what}, once resized,", down * across, "pixels", MAX_PIXELS)
-    top, left = round((down - height) / 2), round((across - width) / 2)
     resized = image.resize((across, down), Image.Resampling[interpolation.upper()])
     return np.asarray(resized.crop((left, top, left + width, top + height)))

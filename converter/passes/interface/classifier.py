@@ -9,6 +9,7 @@ from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.interface import class_names, output_specs
 from normfold.runtime.graph.state import state_pairs
+from normfold.runtime.graph.suppression import suppression_of
 
 
 def find_classifier(
@@ -19,7 +20,7 @@ def find_classifier(
     They come from the options or, where the source was a classifier itself, from the model.
     """
     classes = class_names(model) if options.classes is None else options.classes
-    if classes is None:
+    if classes is None or suppression_of(model) is not None:
         return None
     outputs = output_specs(model)
     for index, spec in enumerate(outputs):

@@ -15,6 +15,7 @@ SPECIFICATION_VERSIONS = {
 }  # fmt: skip
 DEFAULT_OS = "iOS16"
 STATE_OS = "iOS18"
+DETECTORS = ("yolov5", "yolov8", "ssd")
 MAX_ENUMERATED_SHAPES = 128
 _MAX_SIZE = 2**31 - 1
 
@@ -83,6 +84,9 @@ class CoreMLOptions:
     channels first or last. A source that is a package keeps its own `minimum_os` and flexible
     shapes unless others are given; for any other source `minimum_os` defaults to iOS16.
 
+    `detector` is the family of a network that is to become a detector of `classes`, with an image
+    as its input. The two thresholds are the defaults that such a package gets.
+
     `state` gives, for each input that is to be Core ML state, the output that holds its next
     value. It raises the default `minimum_os` to iOS18.
     """
@@ -92,6 +96,9 @@ class CoreMLOptions:
     enumerated: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     ranges: Mapping[str, Sequence[int | SizeRange]] = field(default_factory=dict)
     minimum_os: str | None = None
+    detector: str | None = None
+    iou_threshold: float | None = None
+    confidence_threshold: float | None = None
     state: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -107,6 +114,12 @@ class CoreMLOptions:
             )
         if self.classes is not None:  # Frozen, but an array of names should do as well as a list.
             object.__setattr__(self, "classes", _class_list(self.classes))
+        if self.detector is not None and self.detector not in DETECTORS:
+            raise NormfoldError(
+                f"The detector must be one of {', '.join(DETECTORS)}, got {self.detector!r}."
+            )
+        if self.detector is not None and not self.classes:
+            raise NormfoldError("--detector needs --classes, a file with one class name a line.")
         if self.enumerated and self.ranges:
             raise NormfoldError(
                 "Core ML cannot mix enumerated and ranged shapes; give --enumerate or --range."

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.classifier import find_classifier
+from normfold.converter.passes.interface.detector import make_detector
 from normfold.converter.passes.interface.images import take_image
 from normfold.converter.passes.interface.options import (
     CoreMLOptions,
@@ -62,6 +63,7 @@ def fit_interface(model: ir.Model, options: CoreMLOptions) -> list[str]:
             value.shape = ir.Shape(shapes.pop(name))
         take_image(graph, value, image)
     canonicalise(model, shapes, growth=_GROWTH, unroll=True)
+    notes += make_detector(model, options)
     if bounds:
         notes += _try_shapes(model, options, names)
     return notes + _classifier_notes(model, options)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from normfold.converter.passes.interface.classifier import find_classifier
 from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
 from normfold.converter.targets.coreml import mil
+from normfold.converter.targets.coreml.detector import as_pipeline, network_stage
 from normfold.converter.targets.coreml.program import Program, build_program
 from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
@@ -18,6 +19,7 @@ from normfold.runtime.formats.coreml.blob import BlobWriter
 from normfold.runtime.formats.coreml.features import METADATA_FIELDS, ORIGIN
 from normfold.runtime.graph.interface import CLASSES_KEY, TensorSpec, input_specs, output_specs
 from normfold.runtime.graph.state import state_pairs
+from normfold.runtime.graph.suppression import suppression_of
 
 _building = threading.Lock()  # coremltools keeps the program under construction in globals.
 
@@ -26,7 +28,10 @@ def write_package(model: ir.Model, path: Path, options: CoreMLOptions | None = N
     """Write a model that `prepare` has seen, in the precision of its tensors, to a new folder."""
     options = options or CoreMLOptions()
     check_support(model.graph)
-    classifier = find_classifier(model, options)
+    whole, stage = model, suppression_of(model)
+    if stage is not None:
+        model = network_stage(whole, stage)
+    classifier = find_classifier(whole, options)
     ct = apple.coremltools()
     with _building, apple.quiet():
         program = build_program(model.graph, options.version, classifier, state_pairs(model))
@@ -40,7 +45,7 @@ def write_package(model: ir.Model, path: Path, options: CoreMLOptions | None = N
             program.mil, proto, *labels, config, "mlprogram", "milinternal", options.version
         ).export(options.version)
     _describe(spec.description, model, program)
-    package.write_spec(path, spec)
+    package.write_spec(path, spec if stage is None else as_pipeline(spec, whole, stage))
 
 
 def _program_proto(program: Program, version: int, weights: BlobWriter) -> Any:

@@ -20,9 +20,11 @@ from normfold.runtime.formats.coreml.network.walk import (
     read_network,
 )
 from normfold.runtime.formats.coreml.refusals import Refusals
+from normfold.runtime.formats.coreml.suppression import ends_in_suppression, read_detector
 from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
 from normfold.runtime.graph.state import mark_state
+from normfold.runtime.graph.suppression import SUPPRESSION_KEY
 from normfold.runtime.graph.values import IR_VERSION
 
 
@@ -30,11 +32,13 @@ def read_coreml(path: Path) -> ir.Model:
     """The model as an ONNX graph with the types that were saved.
 
     An image input takes pixels, and its preprocessing is part of the graph. A classifier gives
-    its probabilities as a tensor.
+    its probabilities as a tensor, and a detector its candidates; see `graph/suppression.py`.
     """
     spec = package.read_spec(path)
     try:
-        return _read(path, spec)
+        if ends_in_suppression(spec):
+            return read_detector(spec, lambda rest: _read(path, rest, batched=False))
+        return _read(path, spec, has_implied_batch(spec))
     except NormfoldError as error:
         raise NormfoldError(f"Cannot read '{path}'. {error}") from error
     except OSError as error:
@@ -56,7 +60,7 @@ def has_implied_batch(spec: Any) -> bool:
     return all(map(implies_batch, stages(spec)))
 
 
-def _read(path: Path, spec: Any) -> ir.Model:
+def _read(path: Path, spec: Any, batched: bool) -> ir.Model:
     b, refusals = Decoder(), Refusals()
     origin, described = features.origin(spec), features.description(spec)
     for number, stage in enumerate(stages(spec), start=1):
@@ -64,7 +68,6 @@ def _read(path: Path, spec: Any) -> ir.Model:
             refusals.add(f"a model of the kind {kind}", f"stage {number}")
     refusals.check()
 
-    batched = has_implied_batch(spec)
     tensors: dict[str, Tensor] = {}
     given = [*described.input, *state.as_inputs(described)]
     for feature in given:
@@ -175,6 +178,7 @@ def _model(graph: ir.Graph, metadata: Any, results: Results) -> ir.Model:
     props = {key: text for key, text in props.items() if text}
     props.update(sorted(metadata.userDefined.items()))
     props.pop(features.ORIGIN.key, None)
+    props.pop(SUPPRESSION_KEY, None)  # Only a real stage makes a detector.
     model = ir.Model(
         graph,
         ir_version=IR_VERSION,

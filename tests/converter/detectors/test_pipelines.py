@@ -70,7 +70,9 @@ def test_the_pipeline_keeps_the_rules_of_apples_validators(written):
         nms.iouThresholdInputFeatureName, nms.confidenceThresholdInputFeatureName,
     ]  # fmt: skip
     assert [f.name for f in stage.description.input[2:]] == ["iouThreshold", "confidenceThreshold"]
-    for given, result, width in zip(stage.description.input, stage.description.output, (80, 4)):
+    for given, result, width in zip(
+        stage.description.input, stage.description.output, (80, 4), strict=False
+    ):
         given, result = given.type.multiArrayType, result.type.multiArrayType
         ranges = [(size.lowerBound, size.upperBound) for size in result.shapeRange.sizeRanges]
         assert given.dataType == result.dataType == ARRAY.FLOAT32
@@ -186,7 +188,9 @@ def pipeline(network, labels, kind, names, optional=False, per_class=True):
     """As both tools build it: the stage repeats the descriptions of the network's outputs."""
     stage = ct.proto.Model_pb2.Model(specificationVersion=network.specificationVersion)
     nms = stage.nonMaximumSuppression
-    for feature, name, width in zip(network.description.output, names, (len(labels), 4)):
+    for feature, name, width in zip(
+        network.description.output, names, (len(labels), 4), strict=False
+    ):
         feature.type.multiArrayType.dataType = kind
         feature.type.multiArrayType.shape[:] = [BOXES, width]
         stage.description.input.append(feature)
@@ -271,7 +275,7 @@ def test_another_tools_pipeline_runs_and_stays_a_pipeline(tmp_path, save, suffix
     for path in (source, again):
         assert_detects(normfold.load(path).run(image), wanted, names=names[:2])
         assert normfold.load(path).classes == NAMES
-    assert_detects(dict(zip(names, run_onnx(plain, image))), wanted, names=names[:2])
+    assert_detects(dict(zip(names, run_onnx(plain, image), strict=False)), wanted, names=names[:2])
     assert features(again) == features(source)
     assert set(report.outputs[0].parity.questions.values()) == {"passed"}
 
