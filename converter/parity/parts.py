@@ -18,7 +18,7 @@ from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph import ops
 from normfold.runtime.graph.builder import Builder, Operand
 from normfold.runtime.graph.values import constant, is_constant, maker, op, operands, origin, sizes
-from normfold.runtime.graph.walk import values_of
+from normfold.runtime.graph.walk import subgraphs, values_of
 
 _SMALL_OUTPUT = 64  # Numbers a sample; a larger output is not searched for lone sums.
 _GAP = 30  # Slices this many times smaller than the next are another quantity.
@@ -193,6 +193,9 @@ def _probability_scale(value: ir.Value | None) -> float:
         return 1.0
     if op(node) == "Concat":
         return min(map(_probability_scale, node.inputs))
+    if op(node) == "If":
+        slot = [output is value for output in node.outputs].index(True)
+        return min(_probability_scale(arm.outputs[slot]) for arm in subgraphs(node))
     if op(node) not in ("Mul", "Sub"):
         return 0.0
     first, second = (_scalar(x) or _probability_scale(x) for x in node.inputs)

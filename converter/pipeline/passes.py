@@ -57,7 +57,8 @@ def transform_and_write(
     record_changes(model, folding.norms, narrowing.repairs)
     output.target.write(model, draft, output.path, output.settings.app)
 
-    used = dtypes(model)
+    # State is float16 in any package.
+    used = dtypes(model) - ({*HALVES} if output.settings.precision == "fp32" else set())
     report = OutputReport(
         output.path,
         output.target.format,

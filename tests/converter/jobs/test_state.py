@@ -113,7 +113,8 @@ def test_parallel_streams_are_never_padded(files, tmp_path):
 
 def test_converting_again_keeps_it_and_onnx_gets_the_pairs_back(files, tmp_path):
     package, plain = tmp_path / "again.mlpackage", tmp_path / "again.onnx"
-    normfold.convert(files[1], package, plain, precision="fp32", inputs=STEPS)
+    report = normfold.convert(files[1], package, plain, precision="fp32", inputs=STEPS)
+    assert [output.precision for output in report.outputs] == ["fp32", "fp32"]
     wanted = expected(files[0], STEPS)
     np.testing.assert_allclose(normfold.load(package).run(STEPS)["y"], wanted, atol=1e-2)
     np.testing.assert_allclose(expected(plain, STEPS), wanted, atol=1e-2)

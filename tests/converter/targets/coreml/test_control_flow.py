@@ -179,3 +179,14 @@ def test_an_op_that_core_ml_lacks_is_named_inside_a_branch(tmp_path):
     save_text(source, text, opset='20, "mine": 1')
     with pytest.raises(NormfoldError, match="mine::Odd"):
         normfold.convert(source, tmp_path / "m.mlpackage")
+
+
+def test_a_probability_from_either_arm_is_measured_as_one(tmp_path):
+    """Float16 has few digits for a probability of 1e-7, and no app needs them."""
+    text = """(float[1] x, bool loud) => (float[1] y) <float low = {-16}> {
+        y = If(loud) <then_branch = t () => (float[1] p) { a = Add(x, low) p = Sigmoid(a) },
+                      else_branch = e () => (float[1] q) { q = Sigmoid(x) }>
+    }"""
+    source, package = save_text(tmp_path / "m.onnx", text), tmp_path / "m.mlpackage"
+    normfold.convert(source, package, check=False)
+    assert normfold.verify(source, package, inputs={"x": [-0.5], "loud": True}, strict=True).passed
