@@ -65,7 +65,7 @@ def unary(net: Net, p: Any, x: Tensor) -> Tensor:
         "INVERSE": lambda: elementwise.inverse(b, x, epsilon),
         "POWER": lambda: b.op("Pow", x, p.alpha),
         "EXP": lambda: b.op("Exp", x),
-        "LOG": lambda: b.op("Log", x),
+        "LOG": lambda: b.op("Log", b.op("Add", x, epsilon)),
         "ABS": lambda: b.op("Abs", x),
         "THRESHOLD": lambda: elementwise.threshold(b, x, p.alpha),
     }

@@ -106,3 +106,10 @@ def test_a_computed_slice_whose_masks_are_longer_than_its_rank(tmp_path):
     path = save_converted(tmp_path / "m.mlmodel", source)
     (y,) = emulate(path, {"x": x, "begin": begin.astype(np.float32)})  # It has only floats.
     np.testing.assert_array_equal(y, x[1:, 2:3])
+
+
+def test_a_logarithm_adds_its_epsilon(tmp_path):
+    x = abs(noise(2, 3))
+    source = program(lambda x: mb.log(x=x, epsilon=1.0), {"x": x}, "iOS15")
+    (y,) = emulate(save_converted(tmp_path / "m.mlmodel", source), {"x": x})
+    np.testing.assert_allclose(y, np.log1p(x), atol=1e-6)
