@@ -1,6 +1,6 @@
 """How often `verify`, with no samples, catches a spoilt model, and how often it fails a sound one.
 
-python benchmarks/verdicts.py FOLDER... [--only NAME...] [--faults 16] [--seed 0]
+python benchmarks/verdicts.py FOLDER... [--only NAME...] [--faults 32] [--seed 0]
 
 Each FOLDER holds NAME.onnx with samples in NAME.npz, as fixtures/make_zoo.py writes them. Needs
 onnxsim, onnxslim, onnx2coreml, torch and timm beside normfold. The samples serve only to tell, with
@@ -26,6 +26,7 @@ from spoilers import SPOILERS, Unsuited
 
 HARM = 0.01  # The change of some sample's output, relative to that output.
 MOST_SAMPLES = 4
+SMALL = 2_500_000  # Bytes. A larger model is slow to convert, and gets a quarter of the faults.
 
 
 def session(model, level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, save_as=""):
@@ -178,7 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--only", nargs="*", default=[], metavar="NAME")
-    parser.add_argument("--faults", type=int, default=16, help="for each model")
+    parser.add_argument("--faults", type=int, default=32, help="for each model below 2.5 MB")
     parser.add_argument("--no-sound", action="store_true", help="leave out the unspoilt models")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -192,8 +193,9 @@ def main():
         with tempfile.TemporaryDirectory() as name:
             if not args.no_sound:
                 check_sound(source, Path(name), totals)
-            if args.faults:
-                check_spoilt(source, Path(name), totals, rng, args.faults)
+            if count := args.faults // (1 if source.stat().st_size < SMALL else 4):
+                check_spoilt(source, Path(name), totals, rng, count)
+        print(f"  so far {totals['harmful caught']} of {totals['harmful']} caught", flush=True)
     print(f"\nIn {time.process_time():.0f} s of CPU time:")
     for key, count in sorted({"false alarm": 0, **totals}.items()):
         print(f"{count:5} {key}")
