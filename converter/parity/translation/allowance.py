@@ -132,6 +132,11 @@ class Allowance:
 
         def alter(step: Step, arrays: list[Any]) -> tuple[list[Any], dict[str, float]]:
             floats = {}
+            if step.op == "Gather" and step.inputs[0] not in run.activations:
+                # A table may be most of the model, so only the rows that are read get moved.
+                rows, places = np.unique(arrays[1], return_inverse=True)
+                table = arrays[0].take(rows, step.node.attributes.get_int("axis", 0))
+                arrays = [table, np.reshape(places, arrays[1].shape)]
             for name, number in _float_attributes(step).items():
                 if stored and self.half and not _is_round(array := np.array([number], np.float32)):
                     error = max(abs(number) * _HALF_UNIT, self.underflow)

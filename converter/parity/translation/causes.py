@@ -309,6 +309,10 @@ def _other_op(evidence: Evidence) -> Blame | None:
     )
     lost = [node for node in ours if all(node.op_type != twin.op_type for twin in theirs)]
     new = [twin.op_type for twin in theirs if all(node.op_type != twin.op_type for node in ours)]
+    # One op may be spelt as several, and then the weights before it are the likelier cause.
+    respelt = new and len(evidence.nodes) > 1 and evidence.twins[0].op_type in ("Mul", "Div")
+    if respelt:
+        return None
     if lost:
         instead = f"has {_listed(new)} in its place" if new else "does not compute it"
         return lost[0], "different operation", f"the candidate {instead}"

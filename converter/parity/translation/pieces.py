@@ -4,6 +4,7 @@ The reference is cut at every paired tensor, and each piece is fed the candidate
 then differs at the end of a piece was made in that piece.
 """
 
+import contextlib
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -30,6 +31,8 @@ _HUGE = 1e15  # Float32 cannot square much more, so two spellings of one formula
 _HOPELESS = 30  # Further trials do not raise an allowance this many times.
 _CHAOTIC = 0.5  # Where rounding moves a tensor by this share, any slice of it may be next.
 _MOST_WIDENINGS = 24
+_MOST_WIDENED_FAULTS = 3  # After these the verdict is long clear, and the rest are only listed.
+_FEW_WIDENINGS = 6  # For a lone difference, which only a norm or a softmax nearby can take out.
 
 # What these ops do not pass on of a difference is gone for every input. Others, such as a ReLU or a
 # sigmoid, may only be hiding it on this one.
@@ -96,6 +99,7 @@ class Pieces:
         """The shape of each output whose counterpart is of another size."""
         self.misdrawn: list[ir.Value] = []
         """The random tensors that the candidate draws from another distribution."""
+        self._survivors: set[ir.Value] = set()
         self.gaps: dict[ir.Value, Gap] = {}
 
         def visit(run: Run, value: ir.Value, array: Array) -> Array:
@@ -218,13 +222,16 @@ class Pieces:
             outcome = self.outcomes[value]
             if outcome.agrees and (not outcome.swamped or value in shown):
                 continue
-            try:
-                wider = self._widened(value, differing) or self._widened_back(value)
-            except NormfoldError:
-                wider = {}
+            wider = {}
+            if value not in self._survivors:
+                with contextlib.suppress(NormfoldError):
+                    wider = self._widened(value, differing) or self._widened_back(value)
             self.outcomes |= wider
             if not wider and not outcome.agrees:
                 faults.append(value)
+                self._survivors.add(value)
+                if len(faults) == _MOST_WIDENED_FAULTS:
+                    self._survivors |= differing
                 if not every:
                     break
         return faults
@@ -244,7 +251,7 @@ class Pieces:
             value for value in differing if self.run.position(value) > self.run.position(first)
         }
         dropped = {first}
-        for _ in range(_MOST_WIDENINGS):
+        for _ in range(_MOST_WIDENINGS if excused or later else _FEW_WIDENINGS):
             if not dropped.isdisjoint(outputs):
                 break
             readers, hiding = self._readers(dropped)
