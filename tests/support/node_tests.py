@@ -24,6 +24,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.formats.onnx.structure import OLDEST_OPSET
+from normfold.runtime.graph.ops import RANDOM
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
 RESPELT = ("CastLike", "Constant", "Dropout", "Scatter", "Upsample")
@@ -54,7 +55,8 @@ def cases_by_op():
     found = defaultdict(list)
     for case in all_cases():
         [node, *others] = case.model.graph.node
-        if not others and not node.domain and "_expanded" not in case.name:
+        drawn = node.op_type in RANDOM  # Those cases expect the draws of NumPy's generator.
+        if not (others or node.domain or drawn or "_expanded" in case.name):
             found[node.op_type].append(case)
     return found
 
@@ -169,17 +171,18 @@ them, **{passed} pass, {refused} are refused with a reason, and {wrong} are wron
 Each test is written as a package for {minimum_os}, read back and run by the emulator; none has run
 on a Mac. The tests feed weights and axes as inputs, so each runs twice: with only the inputs frozen
 that must be constant, and with all but the first frozen. It passes if one way passes and neither is
-wrong. An op for which onnx has no test has 0 in both columns.
+wrong. An op that draws random numbers, or for which onnx has no test, has 0 in both columns.
 
 - Any other op is accepted where all its inputs are constant, since it is then computed beforehand.
   So is an `If` whose condition follows from fixed shapes, and `SplitToSequence` read by
   `SequenceAt`.
 - {respelt} are removed or respelt before writing.
-- ONNX output keeps every op, listed or not.
+- So are [ONNX Runtime's fused and quantised ops](exported-graphs.md), which has the limits of
+  recurrent layers, suppression and random draws too.
+- ONNX output keeps every other op, listed or not.
 
-Not written: `NonMaxSuppression` (export a detector up to its boxes and scores, and suppress in the
-app), `DeformConv`, loops, random ops, bitwise ops and strings. Nor are two names
-that onnx2coreml lists: `com.microsoft::Inverse`, which no convolutional network needs, and
+Not written: bitwise ops and strings. Nor are two names that onnx2coreml lists:
+`com.microsoft::Inverse`, which no convolutional network needs, and
 `ScaledDotProductAttention`, which is that tool's own fusion of MatMul and Softmax.
 
 | Op | Inputs that must be constant | Pass | Refused | Why refused |

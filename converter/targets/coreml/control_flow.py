@@ -59,6 +59,20 @@ def loop(
     return [*results[:count], *rows]
 
 
+def repeat(count: Var, starts: Sequence[Var], body: Callable[..., list[Var]]) -> list[Var]:
+    """The values that `body(index, *values)` ends with. `count` and `index` are vectors of one."""
+
+    def one_step(index: Var, *held: Var) -> list[Var]:
+        return _block_results([mb.add(x=index, y=1), *body(index, *held)])
+
+    _, *results = mil.language().Builder.while_loop(
+        _cond=lambda index, *_: sizes.reshape(mb.less(x=index, y=count), []),
+        _body=one_step,
+        loop_vars=tuple(map(_variable, [sizes.vector([0]), *starts])),
+    )
+    return list(results)
+
+
 class _Stack:
     """The rows that a loop returns, one a step.
 

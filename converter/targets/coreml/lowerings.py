@@ -7,6 +7,7 @@ from typing import Any
 from normfold.converter.targets.coreml.ops import (
     activations,
     convolutions,
+    draws,
     elementwise,
     indexing,
     layout,
@@ -20,6 +21,7 @@ from normfold.converter.targets.coreml.ops import (
     resizing,
     sampling,
     spectra,
+    suppression,
 )
 from normfold.converter.targets.coreml.ops.activations import neuron
 from normfold.converter.targets.coreml.ops.elementwise import binary, unary
@@ -43,6 +45,7 @@ LOWERINGS: dict[str, Lowering] = {
     # Convolutions, pools and products
     "Conv": Lowering(convolutions.conv),
     "ConvTranspose": Lowering(convolutions.conv_transpose),
+    "DeformConv": Lowering(sampling.deform_conv),
     "AveragePool": Lowering(pools.average_pool),
     "MaxPool": Lowering(pools.max_pool),
     "LpPool": Lowering(pools.lp_pool),
@@ -55,9 +58,9 @@ LOWERINGS: dict[str, Lowering] = {
     "MatMul": Lowering(products.matmul),
     "Einsum": Lowering(products.einsum, wraps=True),
     "Attention": Lowering(products.attention),
-    "LSTM": Lowering(recurrent.lstm, (1, 2, 3, 4, 7)),
-    "GRU": Lowering(recurrent.gru, (1, 2, 3, 4)),
-    "RNN": Lowering(recurrent.rnn, (1, 2, 3, 4)),
+    "LSTM": Lowering(recurrent.lstm, (1, 2, 3, 7)),
+    "GRU": Lowering(recurrent.gru, (1, 2, 3)),
+    "RNN": Lowering(recurrent.rnn, (1, 2, 3)),
     "STFT": Lowering(spectra.stft, (1, 2, 3)),
     "DFT": Lowering(spectra.dft, (1, 2)),
     # Quantisation
@@ -190,4 +193,12 @@ LOWERINGS: dict[str, Lowering] = {
     "NonZero": Lowering(indexing.non_zero),
     "OneHot": Lowering(indexing.one_hot, (1,)),
     "Trilu": Lowering(indexing.trilu),
+    "NonMaxSuppression": Lowering(suppression.non_max_suppression, (2, 3)),
+    # Random draws
+    "RandomNormal": Lowering(draws.normal),
+    "RandomNormalLike": Lowering(draws.normal),
+    "RandomUniform": Lowering(draws.uniform),
+    "RandomUniformLike": Lowering(draws.uniform),
+    "Bernoulli": Lowering(draws.bernoulli),
+    "Multinomial": Lowering(draws.multinomial),
 }

@@ -216,7 +216,7 @@ def _lower_node(node: ir.Node, variables: dict[ir.Value, Var]) -> dict[ir.Value,
     if all(map(_is_dropped, node.outputs)):
         return {}
     given = [value for value in node.inputs if node.op_type != "Concat" or not _is_dropped(value)]
-    if not given:
+    if node.inputs and not given:
         raise Unsupported("its output is empty, and Core ML has no empty tensors")
     inputs = [None if value is None else _variable(value, variables) for value in given]
     if node.op_type in CONTROL_FLOW:

@@ -184,6 +184,18 @@ def _slice(node: ir.Node, x: Packed, *arguments: Packed | None) -> list[Packed]:
     return [x]
 
 
+def _pad(
+    node: ir.Node, x: Packed, pads: Packed, value: Packed | None = None, axes: Packed | None = None
+) -> list[Packed]:
+    chosen = integers(axes.var) if axes else range(len(x.shape))
+    amounts = sizes.elements(pads.var)
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        if not all(isinstance(amount, int) and amount == 0 for amount in (before, after)):
+            middle = sizes.vector([0, before, 0, 0, after, 0])
+            x = x.replaced(axis, *_lower_with(node, x.around(axis), middle, value and value.var))
+    return [x]
+
+
 def _scatter_nd(node: ir.Node, x: Packed, indices: Packed, updates: Packed) -> list[Packed]:
     *places, depth = indices.shape
     rows = indices.view([product(places), depth])
@@ -226,6 +238,7 @@ RULES: dict[str, Callable[..., list[Packed]]] = {
     "Concat": _concat,
     "Gather": _gather,
     "Slice": _slice,
+    "Pad": _pad,
     "ScatterND": _scatter_nd,
     "MatMul": _matmul,
 }

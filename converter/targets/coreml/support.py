@@ -15,7 +15,7 @@ from normfold.runtime.graph.ops import COMPARISONS
 from normfold.runtime.graph.values import constant, is_constant, label
 
 # These give the same result when a constant beyond 32 bits is clamped.
-_TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "Slice", "Loop"}
+_TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "NonMaxSuppression", "Slice", "Loop"}
 _EXAMPLES = 3
 
 

@@ -23,7 +23,7 @@ def _constant_weights(weight: Var, kind: str) -> Var:
     return found
 
 
-def _with_bias(op: str, x: Var, bias: Var, **arguments: Any) -> Var:
+def with_bias(op: str, x: Var, bias: Var, **arguments: Any) -> Var:
     if bias is None or bias.val is not None:
         return getattr(mb, op)(x=x, bias=bias, **arguments)
     return mb.add(x=getattr(mb, op)(x=x, **arguments), y=reshape(bias, [-1] + [1] * (x.rank - 2)))
@@ -34,7 +34,7 @@ def conv(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     if x.rank == 5 or max(window.dilations) > 1:
         weight = _constant_weights(weight, "a 3-D or dilated")
     pads = window.padding(known(x)[2:])
-    return _with_bias(
+    return with_bias(
         "conv", x, bias, weight=weight, strides=window.strides, dilations=window.dilations,
         groups=node.attributes.get_int("group", 1), **pad_arguments(window, pads),
     )  # fmt: skip
@@ -56,7 +56,7 @@ def conv_transpose(node: ir.Node, x: Var, weight: Var, bias: Var = None) -> Var:
     shape = None
     if None not in known(x):
         shape = [x.shape[0], weight.shape[1] * groups, *window.spread(x.shape[2:], pads)]
-    y = _with_bias(
+    y = with_bias(
         "conv_transpose", x, bias, weight=weight, strides=window.strides, groups=groups,
         dilations=window.dilations, output_shape=shape, **pad_arguments(window, pads),
     )  # fmt: skip

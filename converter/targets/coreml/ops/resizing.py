@@ -175,9 +175,13 @@ def _taps(node: ir.Node, axis: Axis) -> tuple[Array, Array, Array]:
     return indices.clip(0, axis.old - 1).astype(np.int32), weights * ~outside, outside
 
 
+def _cubic_parts(d: Any, a: float) -> tuple[Any, Any]:
+    """Keys' kernel up to a distance of 1, and from there to 2."""
+    return (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+
+
 def _cubic(d: Array, a: float) -> Array:
-    """Keys' kernel."""
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+    near, far = _cubic_parts(d, a)
     return np.where(d <= 1, near, np.where(d < 2, far, 0))
 
 
@@ -278,14 +282,19 @@ def _by_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
 def _by_computed_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
     """For flexible sizes the program works out its own taps, in float32."""
     mode, transform = node.attributes.get_string("mode", "nearest"), _transform(node)
-    if mode == "cubic" or transform == "tf_crop_and_resize" or node.attributes.get_int("antialias"):
-        raise Unsupported("a cubic, cropping or antialiased resize needs fixed sizes")
+    antialias = node.attributes.get_int("antialias", 0) and mode != "nearest"
+    if transform == "tf_crop_and_resize" or (antialias and axis.scale is None):
+        raise Unsupported(
+            "a cropping resize, or an antialiased one without scales, needs fixed sizes"
+        )
     old, new = (_Computed(mil.cast(sizes.vector([n]), np.float32)) for n in (axis.old, axis.new))
     i = _Computed(mil.cast(sizes.span(0, axis.new), np.float32))
     scale = new / old if axis.scale is None else axis.scale
-    at = _at_most(_coordinates(transform, i, old, new, scale, axis.roi), old - 1).apply(
-        "maximum", 0
-    )
+    at = _coordinates(transform, i, old, new, scale, axis.roi)
+    if mode == "cubic" or antialias:
+        stretch = max(1, 1 / axis.scale) if antialias and axis.scale else 1
+        return _by_kernel(node, x, axis.index, at.var, (old - 1).var, stretch)
+    at = _at_most(at, old - 1).apply("maximum", 0)
 
     def floor(value: _Computed) -> _Computed:
         return _Computed(mb.floor(x=value.var))
@@ -299,3 +308,30 @@ def _by_computed_taps(node: ir.Node, x: Var, axis: Axis) -> Var:
     low, high = taken(below), taken(_at_most(below + 1, old - 1))
     share = sizes.reshape((at - below).var, [-1] + [1] * (x.rank - 1 - axis.index))
     return mb.add(x=low, y=mb.mul(x=mb.sub(x=high, y=low), y=mil.cast(share, mil.dtype(x))))
+
+
+def _by_kernel(node: ir.Node, x: Var, axis: int, at: Var, last: Var, stretch: float) -> Var:
+    """The taps of `_taps`, around places `at` that are computed. `last` is the highest index."""
+    cubic = node.attributes.get_string("mode") == "cubic"
+    reach = int(np.ceil(stretch * (2 if cubic else 1)))
+    places = mb.add(x=mb.floor(x=at), y=np.arange(1.0 - reach, reach + 1)[:, None])
+    d = _Computed(mb.abs(x=mb.sub(x=places, y=at))) / stretch
+    if cubic:
+        near, far = _cubic_parts(_at_most(d, 2), node.attributes.get_float("cubic_coeff_a", -0.75))
+        weights = mb.select(cond=mb.less_equal(x=d.var, y=1.0), a=near.var, b=far.var)
+    else:
+        weights = mb.relu(x=mb.sub(x=1.0, y=d.var))
+    inside = mb.minimum(x=mb.maximum(x=places, y=0.0), y=last)
+    if node.attributes.get_int("exclude_outside", 0):
+        weights = mb.select(cond=mb.equal(x=inside, y=places), a=weights, b=0.0)
+    weights = mb.real_div(x=weights, y=mb.reduce_sum(x=weights, axes=[0], keep_dims=True))
+    indices, weights = mil.cast(inside, np.int32), mil.cast(weights, mil.dtype(x))
+    along = [-1] + [1] * (x.rank - 1 - axis)
+    terms = (
+        mb.mul(
+            x=sizes.take(x, sizes.pick(indices, 0, tap), axis),
+            y=sizes.reshape(sizes.pick(weights, 0, tap), along),
+        )
+        for tap in range(2 * reach)
+    )
+    return functools.reduce(lambda a, b: mb.add(x=a, y=b), terms)

@@ -1,11 +1,15 @@
 """Sampling an image at computed places: spatial transformers, optical flow and box heads."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, integers, mb
+from normfold.converter.targets.coreml.ops.convolutions import with_bias
 from normfold.converter.targets.coreml.ops.elementwise import round_to_even
+from normfold.converter.targets.coreml.ops.windows import checked_window
 from normfold.converter.targets.coreml.sizes import fixed_size, sliced
 
 
@@ -41,6 +45,49 @@ def _nearest_pixels(x: Var, grid: Var, aligned: bool) -> Var:
     else:
         doubled = mb.sub(x=mb.mul(x=doubled, y=extent), y=1.0)
     return round_to_even(mb.mul(x=doubled, y=0.5))
+
+
+def deform_conv(
+    node: ir.Node, x: Var, weight: Var, offset: Var, bias: Var = None, mask: Var = None
+) -> Var:
+    """Each tap of the kernel is sampled into channels of its own, which a 1 × 1 convolution sums.
+
+    The places are float32: at column 600, float16 has only every half pixel.
+    """
+    if x.rank != 4:
+        raise Unsupported("Core ML samples only 2-D images")
+    filters, channels, *kernel = (fixed_size(weight, axis) for axis in range(4))
+    window, taps = checked_window(node, kernel), math.prod(kernel)
+    groups = node.attributes.get_int("offset_group", 1)
+    batch, _, *result = sizes.sizes(offset)
+    images, depth = sizes.product([batch, groups]), fixed_size(x, 1)
+    shifts = sizes.reshape(mil.cast(offset, np.float32), [images, taps, 2, *result])
+    places = []
+    for axis, tap in enumerate(np.indices(kernel).reshape(2, taps, 1, 1)):
+        start = tap * window.dilations[axis] - window.pads[axis][0]
+        steps = mb.mul(x=sizes.span(0, result[axis]), y=window.strides[axis])
+        usual = mb.add(x=sizes.unsqueeze(steps, [1 - axis]), y=start.astype(np.int32))
+        moved = mb.add(x=sizes.pick(shifts, 2, axis), y=mil.cast(usual, np.float32))
+        places.append(sizes.unsqueeze(moved, [4]))
+    grid = [sizes.product([taps, result[0]]), result[1]]
+    y = mb.resample(
+        x=sizes.reshape(x, [images, depth // groups, *sizes.sizes(x)[2:]]),
+        coordinates=sizes.reshape(mb.concat(values=places[::-1], axis=4), [images, *grid, 2]),
+        sampling_mode="bilinear",
+        padding_mode="constant",
+        padding_value=0.0,
+        coordinates_mode="unnormalized",
+        align_corners=True,
+    )
+    if mask is not None:
+        y = mb.mul(x=y, y=sizes.reshape(mask, [images, 1, *grid]))
+    return with_bias(
+        "conv",
+        sizes.reshape(y, [batch, depth * taps, *result]),
+        bias,
+        weight=sizes.reshape(weight, [filters, channels * taps, 1, 1]),
+        groups=node.attributes.get_int("group", 1),
+    )
 
 
 def affine_grid(node: ir.Node, theta: Var, size: Var) -> Var:

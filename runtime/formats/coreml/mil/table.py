@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from normfold.runtime.formats.coreml.mil import (
     compression,
+    draws,
     elementwise,
     indexing,
     layout,
@@ -16,6 +17,7 @@ from normfold.runtime.formats.coreml.mil import (
     products,
     recurrent,
     resizing,
+    suppression,
     windows,
 )
 from normfold.runtime.graph.builder import Tensor
@@ -42,6 +44,7 @@ _REDUCTIONS = {
     "reduce_sum_square": "ReduceSumSquare",
 }  # fmt: skip
 _NAMED_AS_THE_OP: list[Reading] = [
+    draws.random_bernoulli, draws.random_categorical, draws.random_normal, draws.random_uniform,
     elementwise.cast, elementwise.clamped_relu, elementwise.clip, elementwise.dequantize,
     elementwise.elu, elementwise.exp2, elementwise.floor_div, elementwise.gelu, elementwise.inverse,
     elementwise.leaky_relu, elementwise.linear_activation, elementwise.log, elementwise.mod,
@@ -66,6 +69,7 @@ _NAMED_AS_THE_OP: list[Reading] = [
     resizing.affine, resizing.resample, resizing.resize, resizing.resize_bilinear,
     resizing.resize_nearest_neighbor, resizing.upsample_bilinear,
     resizing.upsample_nearest_neighbor,
+    suppression.non_maximum_suppression,
     windows.avg_pool, windows.conv, windows.conv_transpose, windows.l2_pool, windows.max_pool,
 ]  # fmt: skip
 _COMPRESSED: list[Reading] = [

@@ -5,7 +5,6 @@ import pytest
 from written_packages import check, one_node, parse
 
 from normfold.converter.targets.coreml.ops import resizing
-from normfold.runtime.base.errors import NormfoldError
 
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
@@ -97,6 +96,5 @@ def test_resize_to_the_flexible_size_of_another_tensor(mode, os):
     check(parse(TO_OTHERS_SIZE.format(mode)), (1, 2, 9, 13), (1, 2, 17, 8), minimum_os=os)
 
 
-def test_cubic_at_flexible_sizes_is_refused():
-    with pytest.raises(NormfoldError, match=r"cubic.*needs fixed sizes"):
-        check(parse(TO_OTHERS_SIZE.format("cubic")), (1, 2, 9, 13), (1, 2, 17, 8))
+def test_cubic_to_the_flexible_size_of_another_tensor():
+    check(parse(TO_OTHERS_SIZE.format("cubic")), (1, 2, 9, 13), (1, 2, 17, 8))

@@ -101,13 +101,13 @@ def test_a_program_that_a_mac_would_reject_is_not_saved(monkeypatch, tmp_path, l
 
 def test_all_unsupported_ops_are_listed_at_once(cli, tmp_path):
     onnx.save(
-        parse("""(float[3,3] x, int64[1] k) => (float a, float[3,3] b, float[] c) {
-            a = Det(x) b = RandomNormalLike(x) c, where = TopK(x, k) }"""),
+        parse("""(float[3,3] x, int64[1] k) => (float a, float[N] b, float[] c) {
+            a = Det(x) b = Unique(x) c, where = TopK(x, k) }"""),
         source := tmp_path / "m.onnx",
     )
     result = cli("convert", source, "-o", tmp_path / "m.mlpackage")
     assert result.exit_code == 2
-    assert all(word in result.stderr for word in ("Det", "RandomNormalLike", "K must be a const"))
+    assert all(word in result.stderr for word in ("Det", "Unique", "K must be a const"))
 
 
 def test_apples_own_code_opens_the_package_and_infers_the_same_types(fashion, tmp_path):

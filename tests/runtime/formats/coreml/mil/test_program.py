@@ -91,7 +91,14 @@ def test_the_default_function_is_the_one_that_is_read(tmp_path):
 
 def test_everything_unsupported_is_named_at_once(tmp_path):
     def build(x):
-        x = mb.add(x=x, y=mb.random_normal(shape=[4], name="dice"))
+        x = mb.conv_quantized(
+            x=x,
+            weight=np.ones((3, 3, 1), np.uint8),
+            quantization_type="linear",
+            quant_scale=1.0,
+            quant_bias=0.0,
+            name="old",
+        )
         x = mb.local_response_norm(x=x, size=2, name="even")
         return mb.reverse_sequence(x=x, lengths=[1], seq_axis=1, name="back")
 
@@ -99,7 +106,7 @@ def test_everything_unsupported_is_named_at_once(tmp_path):
         read_coreml(save_program(tmp_path / "m.mlpackage", build, {"x": (1, 3, 4)}))
 
     lines = [line.strip() for line in str(caught.value).splitlines()]
-    assert lines[1] == "random_normal: 'dice'" and lines[3] == "reverse_sequence: 'back'"
+    assert lines[1] == "conv_quantized: 'old'" and lines[3] == "reverse_sequence: 'back'"
     assert lines[2].startswith("local_response_norm with an even size")
 
 
