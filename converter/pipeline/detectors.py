@@ -40,8 +40,8 @@ def like_candidate(
         return reference
     model = reference.model.clone()
     if own is not None:
-        mark_suppression(model, wanted_stage(own, options or CoreMLOptions()))
         if theirs is not None:
+            mark_suppression(model, wanted_stage(own, options or CoreMLOptions()))
             return Subject(model, reference.session)
         suppress_in_graph(model)
         return Subject(model, exact_session(model, rounding=False))

@@ -162,7 +162,7 @@ def _with_box_form(probe: Probe, layout: Decoding) -> Decoding:
     centres, sizes = decoded[:, :2], decoded[:, 2:]
     inside = (abs(centres - 0.5) <= 0.5 + _OVERHANG).all(axis=1) & (sizes >= 0).all(axis=1)
     spread = np.quantile(centres, _NEARLY_ALL, axis=0).min() >= _LEAST_REACH
-    if inside.mean() < _NEARLY_ALL or not spread or _lacks_its_grid(probe, centres):
+    if inside.mean() < _NEARLY_ALL or not spread or _lacks_its_grid(probe, centres, pixels):
         raise NormfoldError(
             f"The boxes in '{name}' are not decoded: their numbers, from {boxes.min():.3g} to "
             f"{boxes.max():.3g}, do not cover a picture of {probe.width}x{probe.height} as corners "
@@ -171,14 +171,17 @@ def _with_box_form(probe: Probe, layout: Decoding) -> Decoding:
     return decoding
 
 
-def _lacks_its_grid(probe: Probe, centres: Array) -> bool:
+def _lacks_its_grid(probe: Probe, centres: Array, pixels: bool) -> bool:
     """Whether there are boxes for each cell of YOLO's grids, but they do not lie at the cells.
 
-    Offsets that have been through a sigmoid look like fractions in every other way.
+    Offsets that have been through a sigmoid look like fractions in every other way. Distances
+    from a cell to a box's sides look like pixels, but most of them are small.
     """
     cells = (sum((probe.height // s) * (probe.width // s) for s in steps) for steps in _STRIDES)
     if all(len(centres) not in (count, 3 * count) for count in cells):
         return False
+    if pixels:
+        return bool(np.median(centres, axis=0).min() < _LEAST_REACH)
     return bool(centres.std(axis=0).min() < _LEAST_SPREAD or not _in_order(centres))
 
 

@@ -62,7 +62,9 @@ def read_detector(spec: Any, read: Callable[[Any], ir.Model]) -> ir.Model:
 
     model = read(spec)
     labels = list(nms.stringClassLabels.vector) or list(nms.int64ClassLabels.vector)
-    count = _as_candidates(model, results, texts, len(labels) or _columns(taken[0]))
+    width = len(labels) or _columns(taken[0])
+    count = _as_candidates(model, results, texts, width)
+    padding = labels[count:] or list(range(count, width or count))
     if labels:
         mark_classes(model, labels[:count])
     # A NeuralNetwork needs no padding, so its lack says nothing of what a program should have.
@@ -74,7 +76,7 @@ def read_detector(spec: Any, read: Callable[[Any], ir.Model]) -> ir.Model:
         iou,
         confidence,
         *_row_limits(given[0]),
-        labels[count:] if from_program or labels[count:] else None,
+        padding if from_program or padding else None,
         kinds == {"DOUBLE"},
     )
     mark_suppression(model, stage)
