@@ -90,6 +90,8 @@ def _model_proxy(mac):
 
 
 def _convertible(value):
+    if isinstance(value, float):
+        return True
     if isinstance(value, Image.Image):
         return value.mode in ("RGB", "RGBA", "L", "F")
     usable = value.ndim and value.flags.writeable and value.flags.c_contiguous

@@ -94,16 +94,16 @@ def add_decoding(model: ir.Model, decoding: Decoding) -> None:
             table = old[part.output]
             if table.dtype != ir.DataType.FLOAT:
                 table = b.op("Cast", table, to=ir.DataType.FLOAT)
-            table = b.op(
-                "Reshape", table, [part.width, -1] if part.transposed else [-1, part.width]
-            )
-            tables[part.output] = (
-                b.op("Transpose", table, perm=[1, 0]) if part.transposed else table
-            )
+            # With the boxes on the axis of channels, folding takes no step below for a norm.
+            if part.transposed:
+                table = b.op("Reshape", table, [1, part.width, -1])
+                tables[part.output] = b.op("Transpose", table, perm=[0, 2, 1])
+            else:
+                tables[part.output] = b.op("Reshape", table, [1, -1, part.width])
 
     def pick(part: Columns, start: int = 0, count: int | None = None) -> ir.Value:
         stop = part.stop if count is None else part.start + start + count
-        return b.op("Slice", tables[part.output], [part.start + start], [stop], [1])
+        return b.op("Slice", tables[part.output], [part.start + start], [stop], [2])
 
     scores = pick(decoding.scores)
     if decoding.objectness is not None:
@@ -112,11 +112,12 @@ def add_decoding(model: ir.Model, decoding: Decoding) -> None:
     if decoding.corners:
         near, far = pick(decoding.boxes, 0, 2), pick(decoding.boxes, 2, 2)
         size = b.op("Sub", far, near)
-        boxes = b.op("Concat", b.op("Add", near, b.op("Mul", size, 0.5)), size, axis=1)
+        boxes = b.op("Concat", b.op("Add", near, b.op("Mul", size, 0.5)), size, axis=2)
     if decoding.y_first:
-        boxes = b.op("Gather", boxes, [1, 0, 3, 2], axis=1)
+        boxes = b.op("Gather", boxes, [1, 0, 3, 2], axis=2)
     if decoding.pixels:
         boxes = b.op("Div", boxes, _sides(b, graph.inputs[0]))
+    scores, boxes = b.op("Squeeze", scores, [0]), b.op("Squeeze", boxes, [0])
     scores.doc_string = "Boxes × the score of each class"
     boxes.doc_string = "Boxes × centre x, centre y, width and height, as fractions of the image"
     graph.outputs.clear()

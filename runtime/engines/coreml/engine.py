@@ -10,7 +10,7 @@ from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.coreml import native
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import Session, session_of
-from normfold.runtime.formats.coreml import package
+from normfold.runtime.formats.coreml import package, suppression
 from normfold.runtime.formats.coreml.read import stages
 from normfold.runtime.graph.shape_limits import BATCH, check_feeds, shape_limits
 
@@ -43,7 +43,8 @@ def describe(device: str) -> str:
 
 def is_program(path: Path) -> bool:
     """Whether the file is all ML Program, in which each op has the type that it computes in."""
-    return all(stage.HasField("mlProgram") for stage in stages(package.read_spec(path)))
+    kinds = {stage.WhichOneof("Type") for stage in stages(package.read_spec(path))}
+    return kinds <= {"mlProgram", suppression.KIND}
 
 
 def _is_emulated(device: str) -> bool:

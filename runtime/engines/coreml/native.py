@@ -149,6 +149,8 @@ def load_native(path: Path, model: ir.Model, device: str) -> Callable[[Tensors],
 
 
 def _to_apple(array: Array, feature: Any, implied_batch: bool) -> Any:
+    if feature.type.HasField("doubleType"):
+        return float(array)
     if not features.is_image(feature):
         kind = features.feature_dtype(feature)
         # A copy, since the bridge wants a buffer that it may write to. It takes no float16.
