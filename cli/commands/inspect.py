@@ -7,6 +7,7 @@ import click
 
 from normfold.cli.options.common import PATH, shape_option
 from normfold.cli.show.checkpoint import show_checkpoint
+from normfold.cli.show.conversion import describe_safe_inputs
 from normfold.cli.show.faults import show_faults
 from normfold.cli.show.terminal import count, emit_json, json_option, say, table
 
@@ -50,6 +51,8 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
             say(f"  {spec}{_remarks(spec)}")
     for name, pin in report.pins.items():
         say(f"Pinned: {name} = {pin}")
+    if report.safe_inputs:
+        say(describe_safe_inputs(report.safe_inputs))
     for name, fits in report.preprocessing.items():
         usual = " or ".join(f"{fit.name} ({fit.flags})" for fit in fits) or "none of the usual"
         say(f"Preprocessing that fits the first norms of '{name}': {usual}")

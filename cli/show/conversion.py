@@ -60,7 +60,21 @@ def _show_changes(output: "OutputReport") -> None:
         say(f"  Float16: {count(len(output.repairs), 'repair')}")
         _show_some([f"{r.node}: {r.detail.rstrip('.')}; cost: {r.cost}" for r in output.repairs])
     if output.float32_ops:
-        say(f"  {count(len(output.float32_ops), 'op')} left in float32, off the Neural Engine")
+        share = f"{output.float32_share:.1%}" if output.float32_share >= 1e-3 else "under 0.1%"
+        ops = count(len(output.float32_ops), "op")
+        say(f"  {ops} left in float32, off the Neural Engine: {share} of the arithmetic")
+        remedies = dict.fromkeys(repair.remedy for repair in output.repairs if repair.remedy)
+        _show_some(
+            [f"To bring {'some' if len(remedies) > 1 else 'it'} back, {r}" for r in remedies]
+        )
+    if output.precision == "fp16" and output.safe_inputs:
+        say(f"  {describe_safe_inputs(output.safe_inputs)}")
+
+
+def describe_safe_inputs(ranges: dict[str, list[float]]) -> str:
+    from normfold.runtime.graph.safe_inputs import format_range
+
+    return "Safe inputs: " + ", ".join(f"'{n}' from {format_range(r)}" for n, r in ranges.items())
 
 
 def _show_some(lines: list[str]) -> None:

@@ -19,6 +19,7 @@ from normfold.runtime.formats.table import format_of
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.graph.opaque import Contents, opaque_contents
 from normfold.runtime.graph.pins import Pin, recorded_pins
+from normfold.runtime.graph.safe_inputs import SafeInputs, safe_inputs
 from normfold.runtime.graph.shapes import Shapes, resolve_shapes, with_sizes
 from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.suppression import Suppression, detected_specs, suppression_of
@@ -30,6 +31,7 @@ class Inspection:
     """Ops are counted by ONNX type, also for Core ML, subgraphs and functions included.
 
     `preprocessing` has, for each input that has norms to ask, the usual choices that fit them.
+    `safe_inputs` is None for a file that does not record it.
     An opaque model has its format's own ops, nothing to fold, and no `placement`.
     """
 
@@ -50,6 +52,7 @@ class Inspection:
     device_faults: list[DeviceFault]
     state: list[TensorSpec] = field(default_factory=list)
     pins: dict[str, Pin] = field(default_factory=dict)
+    safe_inputs: SafeInputs | None = None
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
@@ -84,6 +87,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         detector=suppression_of(model),
         state=[spec for spec in inputs if spec.name in pairs],
         pins=recorded_pins(model),
+        safe_inputs=safe_inputs(model),
     )
 
 
@@ -105,6 +109,7 @@ def _inspect_opaque(path: Path, model: ir.Model, contents: Contents, shapes: Sha
         preprocessing={},
         device_faults=[],
         pins=recorded_pins(model),
+        safe_inputs=safe_inputs(model),
     )
 
 

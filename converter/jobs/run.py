@@ -18,7 +18,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import check_output, staged
 from normfold.runtime.base.types import Array, Progress, Tensors
 from normfold.runtime.engines.session import plan_runs, stream, take_samples
-from normfold.runtime.engines.table import engine_for
+from normfold.runtime.engines.table import engine_for, load_for_use
 from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.interface import format_shape
 from normfold.runtime.samples.class_names import read_class_names
@@ -68,7 +68,7 @@ def run(
     engine, model = engine_for(path, device), read_model(path)
     if output is not None:
         check_output(output, files_read([path, classes], [inputs], [model]))
-    session = engine.load(path, model, device, 0)
+    session = load_for_use(engine, path, model, device, 0)
     session = session.with_thresholds(iou=iou_threshold, confidence=confidence_threshold)
     samples = take_samples(session, inputs, images)
     check_image_files(model, samples, images)

@@ -6,22 +6,27 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.parity.comparison import resolve_tolerances
 from normfold.converter.passes.canonical.qlinear import respell_quantised
 from normfold.converter.passes.fold.fold import fold
-from normfold.converter.passes.half.estimate import norm_statistics
+from normfold.converter.passes.half.context import Narrowing, norm_clues
 from normfold.converter.passes.half.narrow import narrow
 from normfold.converter.passes.half.operands import remember_float32_ops
 from normfold.converter.passes.half.report import HalfReport
+from normfold.converter.passes.half.safe_range import find_safe_inputs
 from normfold.converter.passes.interface.metadata import strip_export_traces
+from normfold.converter.passes.interface.prepare import flexible_limits
 from normfold.converter.passes.interface.state import expose_state
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.reports import OutputReport, record_changes
-from normfold.runtime.base.types import Runner, Samples
-from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.base.types import Samples
 from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph import lineage
 from normfold.runtime.graph.dtypes import HALVES, TO_FLOAT32, dtypes, retype
 from normfold.runtime.graph.edits import make_names_unique
+from normfold.runtime.graph.interface import output_specs
+from normfold.runtime.graph.safe_inputs import mark_safe_inputs
+from normfold.runtime.graph.shape_limits import trial_shapes
 from normfold.runtime.graph.source_names import remember_names
 from normfold.runtime.graph.suppression import suppress_in_graph
 
@@ -43,15 +48,22 @@ def transform_and_write(
     model: ir.Model, output: Output, draft: Path, samples: Samples | None
 ) -> tuple[OutputReport, list[str]]:
     """The slow passes, on a prepared model. Returns the file's report, and warnings."""
-    statistics = norm_statistics(model) if output.half else None  # Folding takes the norms away.
+    settings = output.settings
+    clues = norm_clues(model, samples is not None) if output.half else None
     folding = fold(model, keep_norms=output.settings.keep_norms)
     narrowing = HalfReport()
-    if statistics is not None:
-        as_saved = None if output.target.rounds_like_onnx else partial(_emulate_saved, output)
-        narrowing = narrow(model, samples, statistics, as_saved)
+    sizes = trial_shapes(flexible_limits(model, settings.app) if output.target.for_apps else {})
+    if clues is not None:
+        as_saved = None if output.target.rounds_like_onnx else partial(_read_back, output)
+        limits = resolve_tolerances(settings.tolerance, output_specs(model))
+        narrowing = narrow(
+            model, Narrowing(samples, clues, sizes, limits, as_saved, settings.check)
+        )
         output.target.after_narrowing(model, narrowing)
 
     make_names_unique(model)
+    safe_inputs, warnings = find_safe_inputs(model, samples, sizes, narrowing.from_norms_alone)
+    mark_safe_inputs(model, safe_inputs)
     strip_export_traces(model)
     lineage.record(model)
     record_changes(model, folding.norms, narrowing.repairs)
@@ -68,12 +80,14 @@ def transform_and_write(
         folding.merged_branches,
         narrowing.repairs,
         narrowing.float32_ops,
+        narrowing.float32_share,
+        safe_inputs,
     )
-    return report, narrowing.warnings
+    return report, narrowing.warnings or warnings
 
 
-def _emulate_saved(output: Output, model: ir.Model) -> Runner:
+def _read_back(output: Output, model: ir.Model) -> ir.Model:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, output.path.name)
         output.target.write(model, path, path, output.settings.app)
-        return exact_runner(read_model(path), rounding=True)
+        return read_model(path)

@@ -11,13 +11,17 @@ from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.record import Record
+from normfold.runtime.graph.safe_inputs import SafeInputs
 
-CHANGES = Record("normfold.changes", 1)
+CHANGES = Record("normfold.changes", 2)
 
 
 @dataclass
 class OutputReport:
-    """One output file. `parity` is None where the check was turned off."""
+    """One output file. `parity` is None where the check was turned off.
+
+    `float32_share` is the share of a float16 file's arithmetic that its `float32_ops` do.
+    """
 
     path: Path
     format: str
@@ -27,6 +31,8 @@ class OutputReport:
     merged_branches: int
     repairs: list[Repair]
     float32_ops: list[str]
+    float32_share: float
+    safe_inputs: SafeInputs
     parity: Parity | None = None
 
 

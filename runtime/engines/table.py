@@ -1,7 +1,8 @@
 """What runs each format."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,9 +13,11 @@ from normfold.runtime.base.files import StrPath
 from normfold.runtime.engines import coreai, detector, onnx_engine
 from normfold.runtime.engines.coreml import engine as coreml_engine
 from normfold.runtime.engines.coreml.placement import Placement, saved_placement
+from normfold.runtime.engines.overflow import refusing_overflow
 from normfold.runtime.engines.session import Session
 from normfold.runtime.engines.stateful import carrying
 from normfold.runtime.formats.table import format_of, read_model
+from normfold.runtime.graph.safe_inputs import safe_inputs
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,19 @@ class Engine:
     load_for_check: Callable[[Path, ir.Model, str], Session]
     describe: Callable[[str], str]
     placement: Callable[[Path, ir.Model, str], Placement] | None = None
-
-
-def _load_coreml(path: Path, model: ir.Model, device: str, threads: int) -> Session:
-    return carrying(detector.load(path, model, device, threads), model)
+    keeps_state: bool = False
+    """Whether the format keeps a model's state between runs, out of the caller's sight."""
 
 
 ENGINES = {
     "onnx": Engine(onnx_engine.load, onnx_engine.load_for_check, onnx_engine.describe),
-    "coreml": Engine(_load_coreml, detector.load, coreml_engine.describe, saved_placement),
+    "coreml": Engine(
+        detector.load,
+        detector.load,
+        coreml_engine.describe,
+        saved_placement,
+        keeps_state=True,
+    ),
     "coreai": Engine(coreai.load, coreai.load, coreai.describe),
 }
 
@@ -55,4 +62,15 @@ def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
 
     `threads` limits ONNX Runtime on the CPU; 0 means all cores.
     """
-    return engine_for(path, device).load(Path(path), read_model(path), device, threads)
+    engine = engine_for(path, device)
+    return load_for_use(engine, Path(path), read_model(path), device, threads)
+
+
+def load_for_use(engine: Engine, path: Path, model: ir.Model, device: str, threads: int) -> Session:
+    """A session that refuses to return what float16's overflow has spoilt."""
+    session = engine.load(path, model, device, threads)
+    if session.half:
+        read, ranges = partial(read_model, path.resolve()), safe_inputs(model) or {}
+        execute = refusing_overflow(session._execute, ranges, read, on_device=not session.emulated)
+        session = replace(session, _execute=execute)
+    return carrying(session, model) if engine.keeps_state else session

@@ -12,6 +12,7 @@ from normfold.runtime.graph.interface import TensorSpec
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
 
 _FREE_SIZES = (64, 48, 32, 224, 256, 96, 128, 320, 16, 8, 4, 3, 2, 1)
+_SOUND_LENGTHS = (512, 16000)  # For a spectrogram, whose window is longer than the sizes above.
 _MOST_ELEMENTS = 1 << 28
 _RUNS = 3
 _MOST_FLAGS = 4  # Every combination of this many boolean inputs is run.
@@ -39,7 +40,11 @@ def _sizings(specs: Sequence[TensorSpec], batch: int) -> Iterator[dict[str, tupl
     """Concrete shapes to try, the likeliest first."""
     seen = []
     first_axes = {spec.shape[0] for spec in specs if spec.shape and len(spec.shape) > 1} - {None}
-    for free, channels, rows in itertools.product(_FREE_SIZES, (3, 1, None), (batch, 1)):
+    short = all(
+        s.shape is not None and sum(not isinstance(n, int) for n in s.shape[1:]) <= 1 for s in specs
+    )
+    frees = _FREE_SIZES + (_SOUND_LENGTHS if short else ())
+    for free, channels, rows in itertools.product(frees, (3, 1, None), (batch, 1)):
         shapes = {}
         for spec in specs:
             declared = (None,) * 4 if spec.shape is None else spec.shape

@@ -7,7 +7,7 @@ import onnxruntime as ort
 from fold_cases import Net
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.passes.half.estimate import norm_statistics
+from normfold.converter.passes.half.context import Narrowing, norm_clues
 from normfold.converter.passes.half.narrow import narrow
 from normfold.runtime.engines.ort import exact_runner
 
@@ -38,7 +38,7 @@ def narrowed(proto, samples=None):
     """The narrowed model, which must be valid and load in ONNX Runtime, and the report."""
     model = ir.from_proto(proto)
     canonicalise(model)
-    report = narrow(model, samples, norm_statistics(model))
+    report = narrow(model, Narrowing(samples, norm_clues(model)))
     onnx.checker.check_model(saved := ir.to_proto(model), full_check=True)
     plain_session(saved, optimise=True)
     return model, report

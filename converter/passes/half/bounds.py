@@ -16,6 +16,13 @@ _BOUNDS = ("Clip", "Min", "Max")
 GUARDS = ("Add", "Clip", "Max")
 """Ops that put an epsilon under a division or a logarithm."""
 
+_EPSILON_ERROR = 0.02  # Enough for the usual 1e-6; it moves a flat input's norm by half as much.
+
+
+def holds_epsilon(epsilon: float) -> bool:
+    """Whether rounding to float16 leaves an epsilon nearly as it is."""
+    return abs(float(np.float16(min(epsilon, 1.0))) - min(epsilon, 1.0)) <= _EPSILON_ERROR * epsilon
+
 
 def constant_fault(node: ir.Node) -> str | None:
     """Why a node's own numbers keep it from float16."""

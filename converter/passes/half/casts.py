@@ -5,7 +5,9 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.passes.half.bounds import fit_constants
 from normfold.converter.passes.half.operands import half_inputs, half_outputs, is_float
+from normfold.converter.passes.half.report import Repair
 from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.edits import alias
 from normfold.runtime.graph.values import unique_name
@@ -23,6 +25,16 @@ def drop_float_casts(model: ir.Model) -> None:
         if node.op_type == "Cast" and is_float(x := node.inputs[0]) and is_float(node.outputs[0]):
             assert x is not None
             alias(node.outputs[0], x)
+
+
+def fit_and_cast(
+    model: ir.Model, wide: Collection[ir.Node], interface: Mapping[str | None, ir.DataType]
+) -> list[Repair]:
+    """`cast_to_half`, once bounds and epsilons have been fitted to float16."""
+    nodes = [node for node in model.graph.all_nodes() if node not in wide]
+    repairs = [repair for node in nodes for repair in fit_constants(node)]
+    cast_to_half(model, wide, interface)
+    return repairs
 
 
 def cast_to_half(

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.half.bounds import GUARDS, constant_fault
+from normfold.converter.passes.half.bounds import constant_fault, holds_epsilon
 from normfold.converter.passes.half.channel_graph import ChannelGraph
-from normfold.converter.passes.half.constants import float_constants
 from normfold.converter.passes.half.estimate import NormMoments
 from normfold.converter.passes.half.operands import half_inputs, inner_nodes
+from normfold.converter.passes.half.report import Fault, Faults
 from normfold.converter.passes.half.sensitivity import ReferenceSizes, range_fault, weight_fault
-from normfold.runtime.graph.float16 import SMALLEST, Peaks, capacity, ceiling, holds_squares
+from normfold.runtime.graph.float16 import Peaks, capacity, ceiling
+from normfold.runtime.graph.norms import read_epsilon
+from normfold.runtime.graph.ops import SAMPLE_NORMS
 from normfold.runtime.graph.source_names import source_name
 from normfold.runtime.graph.values import op
 
-Faults = dict[ir.Node, str]
-"""Nodes to keep in float32, each with the reason."""
-
 _MOST_CANCELLATION = 4e-3  # The relative error that one norm may add: four float16 steps.
-_SAFE_GUARD = 16 * SMALLEST  # Numbers that underflow beside this change the sum by 3% at most.
-_VANISHING = ("Exp", "Sigmoid", "Softmax", "Softplus")  # Their results come close to zero.
+_QUIET = 0.05  # Below this peak, float16's smallest epsilon changes a norm by a thousandth.
+_SCALE_IT = "scale the source's numbers there towards 1"
+_CENTRE_IT = "take the mean off earlier in the source"
 
 
 def range_faults(traced: ChannelGraph, peaks: Peaks, references: ReferenceSizes) -> Faults:
@@ -32,13 +32,17 @@ def range_faults(traced: ChannelGraph, peaks: Peaks, references: ReferenceSizes)
         if fault := range_fault(peaks[value], references[value], ceiling(value)):
             unstorable = range_fault(peaks[value], references[value], capacity(value))
             readers = _readers(value) if unstorable else []
-            _keep_wide(faults, [value.producer(), *readers], f"'{source_name(value)}' {fault}")
+            _keep_wide(
+                faults,
+                [value.producer(), *readers],
+                Fault(f"'{source_name(value)}' {fault}", _SCALE_IT),
+            )
     for node, layer in traced.layers.items():
         if fault := weight_fault(layer, peaks, references):
-            faults.setdefault(node, fault)
+            faults.setdefault(node, Fault(fault, _SCALE_IT))
     for node in traced.graph.all_nodes():
         if fault := constant_fault(node):
-            faults.setdefault(node, fault)
+            faults.setdefault(node, Fault(fault, _SCALE_IT))
     return faults
 
 
@@ -63,59 +67,25 @@ def cancellation_faults(traced: ChannelGraph, reasons: dict[ir.Value, str]) -> F
     """Such a tensor is float32 from the layer that adds its mean to the one that removes it."""
     faults: Faults = {}
     for value, reason in reasons.items():
-        _keep_wide(faults, _readers(value), reason)
+        _keep_wide(faults, _readers(value), fault := Fault(reason, _CENTRE_IT))
         upstream = [value]
         for each in upstream:
-            _keep_wide(faults, [producer := each.producer()], reason)
+            _keep_wide(faults, [producer := each.producer()], fault)
             maps = traced.maps.get(producer, []) if producer else []
             upstream += [mapping.source for mapping in maps if mapping.source not in upstream]
     return faults
 
 
-def logarithm_faults(traced: ChannelGraph) -> Faults:
-    """A logarithm reads numbers far below the peak, as in log(softmax(x)) or a silent spectrum.
-
-    Unless an epsilon that float16 holds hides them, they stay float32 from where they are made.
-    """
+def epsilon_faults(traced: ChannelGraph, peaks: Peaks) -> Faults:
+    """Norms of numbers so small that an epsilon that float16 holds would change them."""
     faults: Faults = {}
-    for log in (node for node in traced.graph if op(node) == "Log"):
-        chain, small = [log], False
-        for node in chain:
-            if op(node) in _VANISHING or (
-                op(node) in ("Mul", "Pow") and holds_squares(node.outputs[0])
-            ):
-                small = True
-                continue
-            if (guard := _guard(node)) >= _SAFE_GUARD:
-                small = False
-                break
-            small |= guard > 0
-            sources = (x.producer() for x in node.inputs if x in traced.channels)
-            chain += [
-                s for s in sources if s and s not in chain and _keeps_small_numbers(traced, s)
-            ]
-        if small:
-            _keep_wide(
-                faults, chain, f"'{source_name(log)}' takes the logarithm of numbers that vanish"
-            )
+    for node in traced.graph:
+        if op(node) in SAMPLE_NORMS and (x := node.inputs[0]) in peaks:
+            epsilon = read_epsilon(node)
+            if not holds_epsilon(epsilon) and 0 < peaks[x].max() < _QUIET:
+                reason = f"its epsilon of {epsilon:.3g} matters beside '{source_name(x)}'"
+                faults[node] = Fault(reason, _SCALE_IT)
     return faults
-
-
-def _guard(node: ir.Node) -> float:
-    """The positive number that a node adds, or lets nothing fall below; otherwise 0."""
-    if op(node) not in GUARDS:
-        return 0.0
-    bounds = [a for slot, a in float_constants(node) if slot < 2]  # A Clip's third is its top.
-    return max((float(array.min()) for array in bounds), default=0.0)
-
-
-def _keeps_small_numbers(traced: ChannelGraph, node: ir.Node) -> bool:
-    """Whether a node's small results are precise. Those of a sum with both signs are not."""
-    if (layer := traced.layers.get(node)) is not None:
-        return bool(layer.weights.min() >= 0)
-    if op(node) in (*_VANISHING, "Sqrt") or holds_squares(node.outputs[0]):
-        return True
-    return node in traced.maps and op(node) not in ("Abs", "Relu", "Sub")
 
 
 def subgraph_faults(graph: ir.Graph, statistics: NormMoments) -> Faults:
@@ -127,7 +97,7 @@ def subgraph_faults(graph: ir.Graph, statistics: NormMoments) -> Faults:
                 continue
             peak = moments.peak().max(keepdims=True)
             if peak.any() and (fault := range_fault(peak, peak, ceiling(value))):
-                faults.setdefault(node, f"'{source_name(value)}' {fault}")
+                faults.setdefault(node, Fault(f"'{source_name(value)}' {fault}", _SCALE_IT))
     return faults
 
 
@@ -135,7 +105,7 @@ def _readers(value: ir.Value) -> list[ir.Node]:
     return [user for user, slot in value.uses() if slot in half_inputs(user)]
 
 
-def _keep_wide(faults: Faults, nodes: Sequence[ir.Node | None], reason: str) -> None:
+def _keep_wide(faults: Faults, nodes: Sequence[ir.Node | None], fault: Fault) -> None:
     for node in nodes:
         if node is not None:
-            faults.setdefault(node, reason)
+            faults.setdefault(node, fault)

@@ -16,9 +16,12 @@ from normfold.runtime.graph.values import constant
 MASK = 1e4
 """As good as infinity beside scores up to `_LARGEST_SCORE`, and several can still be added up."""
 
+SCORE_LIMIT = "normfold.score_limit"
+"""In the `meta` of scores: how large they may get while a softened mask still hides them."""
+
 _LARGEST_SCORE = 1e3  # A tenth of the mask, so that a hidden score stays far below any other.
 _EXPONENTIALS = ("Softmax", "Sigmoid", "Exp")
-_KEEP_MASKS = {"Add", "Concat", "Trilu", "Where", *SELECTIONS}
+_KEEP_MASKS = {"Add", "Concat", "Max", "Min", "Trilu", "Where", *SELECTIONS}
 
 
 def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
@@ -36,6 +39,8 @@ def soften_masks(graph: ir.Graph, peaks: Peaks) -> list[Repair]:
         scores = {x for value in path if (user := value.producer()) for x in user.inputs} - masked
         if any(x in peaks and peaks[x].max() > _LARGEST_SCORE for x in scores):
             continue
+        for x in peaks.keys() & scores:
+            x.meta[SCORE_LIMIT] = MASK / 2
         replace_constant(node, slot, np.maximum(array, -MASK))
         for value in path:
             lineage.mark_replaced(value)

@@ -40,10 +40,10 @@ class PeakObserver:
         return dict(zip(self._values, np.split(self._peaks, self._ends[:-1]), strict=True))
 
 
-def sample_runs(model: ir.Model, samples: Samples) -> Plan:
+def sample_runs(model: ir.Model, samples: Samples, most: int = 64) -> Plan:
     """Small samples go many at a time; large ones alone, to bound memory."""
     numbers = sum(math.prod(rows.shape[1:]) for rows in samples.values())
-    return plan(input_specs(model), samples, max(1, min(64, _RUN_SIZE // max(numbers, 1))))
+    return plan(input_specs(model), samples, max(1, min(most, _RUN_SIZE // max(numbers, 1))))
 
 
 def as_single(feeds: Tensors) -> Tensors:

@@ -1,76 +1,60 @@
-"""Narrowing a model to float16: learn its ranges, repair what can be, keep the rest in float32."""
+"""Narrowing a model to float16: rules first, then its ranges, then a trial of its rounding."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.metric import FLOAT16_TOLERANCE
-from normfold.converter.passes.half.bounds import fit_constants
-from normfold.converter.passes.half.casts import cast_to_half, drop_float_casts
+from normfold.converter.passes.half.arithmetic import share_of, total_operations
+from normfold.converter.passes.half.casts import drop_float_casts, fit_and_cast
 from normfold.converter.passes.half.channel_graph import ChannelGraph, trace
-from normfold.converter.passes.half.estimate import NormMoments
+from normfold.converter.passes.half.context import Narrowing
+from normfold.converter.passes.half.estimate import NormMoments, estimate
 from normfold.converter.passes.half.fallback import (
-    Faults,
     cancellation_faults,
     cancelling_tensors,
-    logarithm_faults,
+    epsilon_faults,
     range_faults,
     subgraph_faults,
 )
+from normfold.converter.passes.half.front_ends import secure_front_ends
 from normfold.converter.passes.half.layers import absorb_gemm_factors
 from normfold.converter.passes.half.masks import soften_masks
-from normfold.converter.passes.half.measure import sample_runs
 from normfold.converter.passes.half.norms import norm_fault, respell_norm
 from normfold.converter.passes.half.operands import (
-    half_inputs,
-    half_outputs,
     index_arithmetic,
-    inner_nodes,
     remember_float32_ops,
     touches_floats,
     why_not_half,
+    with_inner_nodes,
+)
+from normfold.converter.passes.half.probes import (
+    Feeds,
+    Probes,
+    check_feeds,
+    make_probes,
 )
 from normfold.converter.passes.half.ranges import estimated_peaks, measured_peaks
-from normfold.converter.passes.half.report import HalfReport, Repair
+from normfold.converter.passes.half.report import Fault, Faults, HalfReport, Repair
 from normfold.converter.passes.half.rescale import rescale
 from normfold.converter.passes.half.rescale_plan import plan_rescalings
-from normfold.converter.passes.half.rounding import find_sensitive
+from normfold.converter.passes.half.rules import phase_faults, rule_faults
+from normfold.converter.passes.half.scales import input_scales
 from normfold.converter.passes.half.sensitivity import find_reference_sizes
-from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Runner, Samples
-from normfold.runtime.engines.ort import exact_runner
+from normfold.converter.passes.half.spelt_norms import join_spelt_norms
+from normfold.converter.passes.half.trial import mend_rounding
 from normfold.runtime.graph.dtypes import retype
 from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.float16 import Peaks
-from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.graph.source_names import remember_names, source_name
-from normfold.runtime.graph.walk import subgraphs
-from normfold.runtime.samples.batching import Batch
-from normfold.runtime.samples.generated import generate
 
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
-
-Emulate = Callable[[ir.Model], Runner]
-
-
-def _as_onnx(model: ir.Model) -> Runner:
-    return exact_runner(model, rounding=True)
+_REMOTE = 1024.0  # Where the inputs are this far from 1, noise of size 1 says nothing of ranges.
 
 
-def narrow(
-    model: ir.Model,
-    samples: Samples | None,
-    statistics: NormMoments,
-    as_saved: Emulate | None = None,
-) -> HalfReport:
-    """Make a folded model compute in float16. Its inputs and outputs keep their types.
-
-    `statistics` is what `norm_statistics` found before folding. `as_saved` runs a float16 model as
-    its file will, for a format that rounds in other places than ONNX does.
-    """
+def narrow(model: ir.Model, given: Narrowing) -> HalfReport:
+    """Make a folded model compute in float16. Its inputs and outputs keep their types."""
     graph, report = model.graph, HalfReport()
     interface = {
         value.name: value.dtype
@@ -82,38 +66,74 @@ def narrow(
     retype(model, dict.fromkeys(_OTHER_FLOATS, ir.DataType.FLOAT))
     drop_float_casts(model)
     absorb_gemm_factors(graph)
+    report.repairs += join_spelt_norms(graph, [n for n in graph.all_nodes() if why_not_half(n)])
+    front_ends, repairs = secure_front_ends(graph, given.clues.statistics)
+    report.repairs += repairs
+    make_names_unique(model)
+
     exact = index_arithmetic(graph)
     faults = {node: why for node in graph.all_nodes() if (why := why_not_half(node))}
-    faults |= _repair_ranges(model, samples, statistics, exact.union(faults), report)
+    faults = rule_faults(trace(graph, exact.union(faults))) | front_ends | faults
+    traced = trace(graph, exact.union(faults))
+    probes = None
+    if given.samples is None:
+        scales = input_scales(traced, given.clues.statistics)
+        by_name = {str(value.name): scale for value, scale in scales.items()}
+        noise = check_feeds(model, given.sizes[0])
+        probes = make_probes(model, noise, by_name, given.clues.preprocessings)
+        found, operations = (
+            estimate(traced, given.clues.statistics, scales),
+            total_operations(graph),
+        )
+        covered = len(found.peaks) == len(traced.channels) and not (found.doubtful or scales)
+        if covered and given.clues.statistics and not given.probe_count(operations):
+            peaks, report.from_norms_alone = found.peaks, True
+        else:
+            feeds = _range_probes(probes, given, operations)
+            peaks, report.warnings = estimated_peaks(model, traced, found, feeds)
+    else:
+        peaks = measured_peaks(model, traced, given.samples)
+    faults = phase_faults(graph, peaks) | faults
+    untouchable = exact.union(faults)
+    faults = _repair_ranges(traced, peaks, given.clues.statistics, untouchable, report) | faults
+    del traced  # It holds the float32 weights, which casting frees one by one.
     make_names_unique(model)
-    faults |= _mend_rounding(model, samples, exact.union(faults), as_saved, report)
+    sensitive, warnings = mend_rounding(model, given, probes, exact.union(faults))
+    faults |= sensitive
+    report.warnings += warnings
 
-    wide = _with_inner_nodes(faults) - exact
+    wide = with_inner_nodes(faults) - exact
     report.float32_ops = [
         source_name(n) for n in graph.all_nodes() if n in wide and touches_floats(n)
     ]
+    report.float32_share = share_of(graph, wide)
     report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
-    report.repairs += _fit_and_cast(model, wide | exact, interface)
+    report.repairs += fit_and_cast(model, wide | exact, interface)
     return report
 
 
+def _range_probes(probes: Probes, given: Narrowing, operations: int) -> Iterator[Feeds]:
+    count = given.probe_count(operations)
+    yield from probes.lifelike(max(count, 1))
+    if not (count and probes.noise):
+        return
+    yield from (probes.draw(1, shapes) for shapes in given.sizes[1:])
+    yield probes.silence()
+    if all(1 / _REMOTE < scale < _REMOTE for scale in probes.scales.values()):
+        yield from probes.noise
+
+
 def _repair_ranges(
-    model: ir.Model,
-    samples: Samples | None,
+    traced: ChannelGraph,
+    peaks: Peaks,
     statistics: NormMoments,
     untouchable: Collection[ir.Node],
     report: HalfReport,
 ) -> Faults:
     """Bring what can be into float16's range, and return the nodes that are left outside it."""
-    graph = model.graph
-    traced = trace(graph, untouchable)
-    if samples is None:
-        peaks, report.warnings = estimated_peaks(model, traced, statistics)
-    else:
-        peaks = measured_peaks(model, traced, samples)
-    if masks := soften_masks(graph, peaks):
-        report.repairs += masks
-        traced = _trace_again(traced, untouchable, peaks)
+    graph = traced.graph
+    report.repairs += soften_masks(graph, peaks)
+    traced = _trace_again(traced, untouchable, peaks)
     cancelling = cancelling_tensors(traced, peaks, statistics)
     faults = cancellation_faults(traced, cancelling) | subgraph_faults(graph, statistics)
 
@@ -129,10 +149,10 @@ def _repair_ranges(
         traced = _trace_again(traced, untouchable, peaks)
         references = find_reference_sizes(traced, peaks)
     return (
-        range_faults(traced, peaks, references)
+        epsilon_faults(traced, peaks)
+        | range_faults(traced, peaks, references)
         | faults
         | cancellation_faults(traced, cancelling)
-        | logarithm_faults(traced)
     )
 
 
@@ -148,73 +168,14 @@ def _trace_again(
     return traced
 
 
-def _mend_rounding(
-    model: ir.Model,
-    samples: Samples | None,
-    wide: Collection[ir.Node],
-    as_saved: Emulate | None,
-    report: HalfReport,
-) -> Faults:
-    """Try the float16 model on the samples, and keep in float32 the ops that spoil it."""
-    graph = model.graph
-    batches: Iterable[Batch]
-    if samples is not None:
-        reference, batches = exact_runner(model), sample_runs(model, samples)
-    elif any(map(subgraphs, graph)):  # Nothing inside a branch or loop has been looked at yet.
-        try:
-            reference = exact_runner(model)
-        except NormfoldError:
-            return {}
-        batches = [Batch(feeds, 1, 0) for feeds in generate(input_specs(model), reference)]
-    else:
-        return {}
-    if not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
-        return {}
-
-    def build(emulate: Emulate, kept: Collection[ir.Node]) -> Runner:
-        trial, chosen = model.clone(), _with_inner_nodes([*wide, *kept])
-        pairs = zip(graph.all_nodes(), trial.graph.all_nodes(), strict=True)
-        _fit_and_cast(trial, {copy for node, copy in pairs if node in chosen}, {})
-        return emulate(trial)
-
-    nodes = [
-        node
-        for node in graph
-        if node not in wide and (half_inputs(node) or half_outputs(node) or subgraphs(node))
-    ]
-    quick = partial(build, _as_onnx)
-    saved = quick if as_saved is None else partial(build, as_saved)
-    found = find_sensitive(nodes, reference, batches, saved, quick)
-    if found.after > FLOAT16_TOLERANCE and samples is not None:
-        report.warnings.append(
-            f"Rounding to float16 changes the outputs by {found.after:.1e}, and no small set of "
-            "ops is to blame; convert with --precision fp32."
-        )
-    reason = f"rounding put the outputs off by {found.before:.1e}, now {found.after:.1e}"
-    return dict.fromkeys(found.nodes, reason)
-
-
-def _with_inner_nodes(nodes: Collection[ir.Node]) -> set[ir.Node]:
-    return {*nodes, *(inner for node in nodes for inner in inner_nodes(node))}
-
-
-def _fit_and_cast(
-    model: ir.Model, wide: Collection[ir.Node], interface: Mapping[str | None, ir.DataType]
-) -> list[Repair]:
-    nodes = [node for node in model.graph.all_nodes() if node not in wide]
-    repairs = [repair for node in nodes for repair in fit_constants(node)]
-    cast_to_half(model, wide, interface)
-    return repairs
-
-
 def _describe(graph: ir.Graph, faults: Faults) -> list[Repair]:
     """One entry for all the nodes that share a reason."""
-    groups: dict[str, list[str]] = {}
+    groups: dict[Fault, list[str]] = {}
     for node in graph.all_nodes():
         if node in faults and touches_floats(node):
             groups.setdefault(faults[node], []).append(source_name(node))
     repairs = []
-    for reason, names in groups.items():
+    for (reason, remedy), names in groups.items():
         count = "1 op" if len(names) == 1 else f"{len(names)} ops"
-        repairs.append(Repair(names[0], "float32", reason, f"{count} in float32"))
+        repairs.append(Repair(names[0], "float32", reason, f"{count} in float32", remedy))
     return repairs

@@ -1,11 +1,12 @@
 """Which nodes, and which of their operands, may be float16 at all."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx
 import onnx_ir as ir
 
+from normfold.converter.passes.half.report import Fault
 from normfold.runtime.graph.ops import SIZE_READERS
 from normfold.runtime.graph.values import OPSET, is_constant
 from normfold.runtime.graph.walk import subgraphs
@@ -14,6 +15,7 @@ from normfold.runtime.graph.walk import subgraphs
 _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
 _SELF_TYPED = ("BitCast", "MelWeightMatrix")  # Their results do not follow their operands' type.
 _CHOSEN = "normfold.float32"
+_RESPELL = "export that step with other ops"
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -28,6 +30,10 @@ def is_float(value: ir.Value | None) -> bool:
 def inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
     for graph in subgraphs(node):
         yield from graph.all_nodes()
+
+
+def with_inner_nodes(nodes: Collection[ir.Node]) -> set[ir.Node]:
+    return {*nodes, *(inner for node in nodes for inner in inner_nodes(node))}
 
 
 def half_inputs(node: ir.Node) -> list[int]:
@@ -75,19 +81,19 @@ def remember_float32_ops(model: ir.Model) -> None:
             node.meta[_CHOSEN] = True
 
 
-def why_not_half(node: ir.Node) -> str | None:
+def why_not_half(node: ir.Node) -> Fault | None:
     """Why a node cannot be float16, whatever its numbers."""
     if node.meta.get(_CHOSEN):
-        return "the source keeps it in float32"
+        return Fault("the source keeps it in float32", "make it float16 in the source")
     values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
     if node.domain:
-        return f"{node.domain}.{node.op_type} is not a standard op"
+        return Fault(f"{node.domain}.{node.op_type} is not a standard op", _RESPELL)
     if not all(isinstance(value.type, ir.TensorType) for value in values):
-        return "it works on a sequence, or on a value of unknown type"
+        return Fault("it works on a sequence, or on a value of unknown type", _RESPELL)
     if node.op_type == "Cast" or subgraphs(node) or not touches_floats(node):
         return None
     if not half_inputs(node) or "dtype" in node.attributes or node.op_type in _SELF_TYPED:
-        return f"{node.op_type} has no float16 form"
+        return Fault(f"{node.op_type} has no float16 form", _RESPELL)
     return None
 
 
@@ -111,17 +117,17 @@ def index_arithmetic(graph: ir.Graph) -> set[ir.Node]:
             integral.update(node.outputs)
     for node in reversed(nodes):
         feeds_index = any(
-            user in found or slot not in half_inputs(user) or _casts_to_integer(user)
+            user in found or slot not in half_inputs(user) or casts_to_integer(user)
             for value in node.outputs
             if is_float(value) and value in integral
             for user, slot in value.uses()
         )
         if feeds_index:
             found.add(node)
-            found.update(u for v in node.outputs for u in v.consumers() if _casts_to_integer(u))
+            found.update(u for v in node.outputs for u in v.consumers() if casts_to_integer(u))
     return found
 
 
-def _casts_to_integer(node: ir.Node) -> bool:
+def casts_to_integer(node: ir.Node) -> bool:
     dtype = node.outputs[0].dtype
     return node.op_type == "Cast" and dtype is not None and dtype.is_integer()

@@ -65,17 +65,15 @@ def fit_interface(model: ir.Model, options: CoreMLOptions) -> list[str]:
     canonicalise(model, shapes, growth=_GROWTH, unroll=True)
     notes += make_detector(model, options)
     if bounds:
-        notes += _try_shapes(model, options, names)
+        notes += _try_shapes(model, options)
     return notes + _classifier_notes(model, options)
 
 
-def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> list[str]:
-    """Core ML compiles for the default and each enumerated shape, so the network must take them.
-
-    A range may have gaps, as where a U-Net needs a multiple of 32.
-    """
-    choices, notes = options.enumerated_shapes(names), []
-    limits = {
+def flexible_limits(model: ir.Model, options: CoreMLOptions) -> dict[str, ShapeLimits]:
+    """The shapes that the options allow, for each input that they make flexible."""
+    names = [str(value.name) for value in model.graph.inputs]
+    choices = options.enumerated_shapes(names)
+    return {
         name: ShapeLimits(
             [size.usual for size in sizes],
             [list(shape) for shape in choices.get(name, ())],
@@ -83,7 +81,15 @@ def _try_shapes(model: ir.Model, options: CoreMLOptions, names: list[str]) -> li
         )
         for name, sizes in options.size_ranges(names).items()
     }
-    for index, shapes in enumerate(trial_shapes(limits)):
+
+
+def _try_shapes(model: ir.Model, options: CoreMLOptions) -> list[str]:
+    """Core ML compiles for the default and each enumerated shape, so the network must take them.
+
+    A range may have gaps, as where a U-Net needs a multiple of 32.
+    """
+    notes = []
+    for index, shapes in enumerate(trial_shapes(flexible_limits(model, options))):
         try:
             canonicalise(model.clone(), shapes)
         except ShapeError as error:

@@ -13,9 +13,10 @@ from normfold.converter.pipeline import passes as pipeline
 X = np.random.default_rng(0).standard_normal((5, 4, 10, 10), np.float32)
 
 # On noise, float16 cannot tell x + 300 from its neighbours; on whole numbers it is exact.
-TOUCHY = """(float[1,64] x) => (float[1,64] y) <float k = {300}> {
+TOUCHY = """(float[1,64] x) => (float[1,64] y) <float k = {3000}> {
     far = Add(x, k)
-    y = Sin(far)
+    size = Abs(far)
+    y = Sub(size, k)
 }"""
 
 
@@ -67,9 +68,8 @@ def test_a_failed_check_is_exit_1_names_the_layer_and_writes_nothing(
 
 @pytest.fixture
 def no_repairs(monkeypatch):
-    """Narrowing that cannot see the samples, so that float16's own error reaches the check."""
-    right = pipeline.narrow
-    monkeypatch.setattr(pipeline, "narrow", lambda model, _, *rest: right(model, None, *rest))
+    """Narrowing with no trial, so that float16's own error reaches the check."""
+    monkeypatch.setattr("normfold.converter.passes.half.narrow.mend_rounding", lambda *_: ({}, []))
 
 
 def test_a_float16_miss_writes_none_of_the_outputs(tmp_path, cli, no_repairs):

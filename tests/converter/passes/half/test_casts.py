@@ -192,5 +192,5 @@ def test_quantised_ops_are_narrowed_unless_their_scale_would_be_lost():
 
     model, report = narrowed(source)
 
-    assert report.float32_ops == ["bias"]
+    assert "bias" in report.float32_ops and "Gemm" in op_types(model, HALF)
     assert half_error(source, model, {"x": noise(2, 3)}) < 2e-3

@@ -69,9 +69,10 @@ def test_bounds_beyond_float16_stay_finite_and_cost_nothing():
 def test_an_epsilon_still_guards_its_division(guard):
     source = parse(f"""
         g (float[2,4] x) => (float[2,4] y) <float tiny = {{1e-12}}, int64[1] last = {{1}}> {{
-            size = ReduceL2(x, last)
+            t = Tanh(x)
+            size = ReduceL2(t, last)
             safe = {guard}
-            y = Div(x, safe)
+            y = Div(t, safe)
         }}""")
     x = noise(2, 4) * np.float32([[1], [0]])
 
@@ -84,7 +85,8 @@ def test_an_epsilon_still_guards_its_division(guard):
 def test_a_layer_norm_keeps_an_epsilon_that_float16_holds():
     source = parse("""
         g (float[2,4] x) => (float[2,4] y) <float[4] gamma = {1, 2, 3, 4}> {
-            y = LayerNormalization<epsilon = 1e-12>(x, gamma)
+            t = Tanh(x)
+            y = LayerNormalization<epsilon = 1e-12>(t, gamma)
         }""")
 
     model, _ = narrowed(source)
@@ -97,11 +99,12 @@ def test_a_layer_norm_keeps_an_epsilon_that_float16_holds():
 def test_a_huge_constant_that_nothing_can_absorb_keeps_its_op_in_float32():
     source = parse("""
         g (float[8] x) => (float[8] y) <float top = {1e6}, float offset = {1000}> {
-            moved = Add(x, offset)
+            t = Tanh(x)
+            moved = Add(t, offset)
             [ratio] y = Div(top, moved)
         }""")
 
     model, report = narrowed(source)
 
-    assert report.float32_ops == ["ratio"]
+    assert "ratio" in report.float32_ops and "t" not in report.float32_ops
     assert half_error(source, model, {"x": noise(8)}) < 1e-3

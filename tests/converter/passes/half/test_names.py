@@ -11,7 +11,7 @@ from half_models import WildNet, noise, parse
 import normfold
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.fold.fold import fold
-from normfold.converter.passes.half.estimate import norm_statistics
+from normfold.converter.passes.half.context import Narrowing, norm_clues
 from normfold.converter.passes.half.narrow import narrow
 
 
@@ -29,10 +29,10 @@ def test_repairs_of_a_folded_network_name_only_what_its_source_has(seed, named_n
     known = {name for node in source.graph.node for name in (node.name, *node.input, *node.output)}
     model = ir.from_proto(source)
     canonicalise(model)
-    statistics = norm_statistics(model)
+    clues = norm_clues(model)
     fold(model)
 
-    report = narrow(model, None, statistics)
+    report = narrow(model, Narrowing(clues=clues))
 
     assert set() < names_in(report) <= known
 
@@ -58,6 +58,6 @@ def test_a_node_with_no_name_keeps_its_label_when_its_result_is_cast():
     model = ir.from_proto(parse("g (float[1,2] x) => (float[1,2] y) { y = Relu(x) }"))
     canonicalise(model)
 
-    narrow(model, None, {})
+    narrow(model, Narrowing())
 
     assert [node.name for node in model.graph if node.op_type == "Relu"] == ["y"]

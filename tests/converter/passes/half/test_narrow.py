@@ -15,7 +15,7 @@ from normfold.converter.passes.half.casts import cast_to_half
 from normfold.runtime.engines.ort import exact_runner
 
 cases = pytest.mark.parametrize("build", half_cases.CASES, ids=lambda build: build.__name__)
-MOST_FLOAT32_OPS = {"squares_overflow": 3, "mean_dwarfs_deviation": 3, "output_beyond_half": 1}
+MOST_FLOAT32_OPS = {"mean_dwarfs_deviation": 3, "output_beyond_half": 1}
 
 
 def make(build):

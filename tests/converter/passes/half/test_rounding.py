@@ -1,9 +1,13 @@
 """Models that rounding spoils with nothing out of range."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+import pytest
 from fold_cases import Net
 from half_models import half_error, narrowed, noise, op_types
+
+from normfold.converter.passes.half.casts import cast_to_half
 
 SHAPE = (4, 6, 6)
 
@@ -14,7 +18,8 @@ def blocks(net, y, count):
     return y
 
 
-def test_the_few_ops_that_cancel_are_found_among_many():
+@pytest.mark.parametrize("samples", [{"x": noise(6, *SHAPE)}, None], ids=["samples", "none"])
+def test_the_few_ops_that_cancel_are_found_among_many(samples):
     net = Net("cancelling")
     y = blocks(net, net.input([1, *SHAPE]), 7)
     raised = net.op("Add", y, net.const(1500.0), out="raised")
@@ -22,10 +27,11 @@ def test_the_few_ops_that_cancel_are_found_among_many():
     net.output(blocks(net, y, 7), [1, *SHAPE])
     source, fresh = net.model(), {"x": noise(1, *SHAPE, seed=1)}
 
-    unaware, _ = narrowed(source)
-    model, report = narrowed(source, {"x": noise(6, *SHAPE)})
+    plain = ir.from_proto(onnx.shape_inference.infer_shapes(source))
+    cast_to_half(plain, (), {})
+    model, report = narrowed(source, samples)
 
-    assert half_error(source, unaware, fresh) > 2e-2
+    assert half_error(source, plain, fresh) > 2e-2
     assert half_error(source, model, fresh) < 3e-3
     assert op_types(model, ir.DataType.FLOAT) == ["Add", "ReduceMean", "Sub"]
     assert [(r.kind, r.cost) for r in report.repairs] == [("float32", "3 ops in float32")]
@@ -45,15 +51,37 @@ def test_one_hard_sample_among_easy_ones_is_enough():
     assert half_error(net.model(), model, {"x": samples[31:32]}) < 3e-3
 
 
-def test_a_model_that_needs_float32_throughout_says_so():
+def test_a_chaotic_model_keeps_only_its_last_steps_in_float16():
     """The logistic map doubles any error at each step."""
     net = Net("chaos")
     y = net.input([1, 64])
-    for _ in range(18):
+    for _ in range(10):
         y = net.op("Mul", net.op("Sub", y, net.op("Mul", y, y)), net.const(4.0))
-    net.output(y, [1, 64])
+    net.output(net.op("Neg", y), [1, 64])
+    feeds = {"x": np.linspace(0.1, 0.9, 64, dtype=np.float32)[None]}
 
-    _, report = narrowed(net.model(), {"x": np.linspace(0.1, 0.9, 64, dtype=np.float32)[None]})
+    model, report = narrowed(net.model(), feeds)
 
-    assert report.float32_ops == []
-    assert "--precision fp32" in report.warnings[0]
+    assert half_error(net.model(), model, feeds) < 2e-2
+    assert 0.3 < report.float32_share < 0.8
+
+
+@pytest.mark.parametrize(("tolerance", "exit_code"), [("2e-2", 0), ("1e-7", 1)])
+def test_a_miss_without_samples_is_repaired_or_fails(tolerance, exit_code, cli, tmp_path):
+    net = Net("touchy")
+    y = net.input([1, 32])
+    for _ in range(7):
+        y = net.op("Sin", net.op("MatMul", y, net.const(0.57 * net.rng.normal(size=(32, 32)))))
+    net.output(y, [1, 32])
+    onnx.save(net.model(), source := tmp_path / "source.onnx")
+    np.savez(fresh := tmp_path / "fresh.npz", x=noise(32, 32))
+    out = tmp_path / "half.onnx"
+
+    done = cli("convert", source, "-o", out, "--precision=fp16", "--tolerance", tolerance)
+
+    assert (done.exit_code, out.exists()) == (exit_code, not exit_code)
+    if out.exists():
+        assert cli("verify", source, out, "--inputs", fresh).exit_code == 0
+        assert "of the arithmetic" in done.stdout and "--tolerance" in done.stdout
+    else:
+        assert "--precision fp32" in done.stderr
