@@ -8,7 +8,7 @@ import click
 from normfold.cli.options.common import (
     PATH,
     device_option,
-    once_each,
+    named_option,
     shape_option,
     verdict_options,
 )
@@ -18,13 +18,6 @@ from normfold.cli.show.terminal import emit_json, json_option, progress, say
 from normfold.runtime.base.errors import NormfoldError
 
 
-def _pair(text: str) -> tuple[str, str]:
-    reference, _, candidate = text.partition("=")
-    if not (reference and candidate):
-        raise click.BadParameter(f"'{text}' is not two names, such as scores=Identity_1.")
-    return reference, candidate
-
-
 @click.command("verify")
 @click.argument("reference", type=PATH)
 @click.argument("candidate", type=PATH, required=False)
@@ -32,11 +25,8 @@ def _pair(text: str) -> tuple[str, str]:
 @click.option("--expected", type=PATH, help="Outputs recorded for --inputs, as the reference.")
 @click.option("--partial", is_flag=True, help="Let --expected cover only some of the outputs.")
 @verdict_options
-@click.option(
+@named_option(
     "--pair",
-    type=_pair,
-    multiple=True,
-    callback=once_each,
     metavar="REFERENCE=CANDIDATE",
     help="Two inputs or outputs that belong together.  [default: by name, else by value]",
 )

@@ -50,19 +50,30 @@ def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(size for [size] in sizes)
 
 
-def once_each(context: click.Context, option: click.Parameter, pairs: Any) -> dict[str, Any]:
-    """The callback of a repeated `NAME=VALUE` option."""
+def _once_each(context: click.Context, option: click.Parameter, pairs: Any) -> dict[str, Any]:
     if len(named := dict(pairs)) < len(pairs):
         raise click.BadParameter("give it once for each name, as NAME=VALUE.")
     return named
 
 
+def _name_and_text(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not (name and sign):
+        raise click.BadParameter(f"'{text}' is not a name, then =, then a value.")
+    return name, value
+
+
+def named_option(
+    *names: str, type: Callable[[str], Any] = _name_and_text, **facts: Any
+) -> Decorator:
+    """A repeated `NAME=VALUE` option, which the command gets as a dict."""
+    return click.option(*names, type=type, multiple=True, callback=_once_each, **facts)
+
+
 def shape_option(purpose: str) -> Decorator:
-    return click.option(
+    return named_option(
         "--shape",
         type=parse_shape,
-        multiple=True,
-        callback=once_each,
         metavar="[NAME=]1,3,H,W",
         help=purpose,
     )
@@ -83,11 +94,9 @@ def _tolerance(text: str) -> tuple[str, float]:
 
 
 verdict_options = option_group(
-    click.option(
+    named_option(
         "--tolerance",
         type=_tolerance,
-        multiple=True,
-        callback=once_each,
         metavar="[OUTPUT=]X",
         help="The limit on one output's error, or on all.  [default: 1e-4; 2e-2 in float16]",
     ),

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from normfold.cli.options.common import PATH, once_each, option_group, parse_shape, parse_sizes
+from normfold.cli.options.common import PATH, named_option, option_group, parse_shape, parse_sizes
 from normfold.converter.passes.interface.options import (
     DEFAULT_OS,
     DETECTORS,
@@ -101,20 +101,16 @@ interface_options = option_group(
         metavar="[NAME=]1,3,H,W",
         help="Core ML: a shape that the input may take. Repeat it; the first is the default.",
     ),
-    click.option(
+    named_option(
         "--range",
         "ranges",
         type=_range,
-        callback=once_each,
-        multiple=True,
         metavar="[NAME=]1,3,LOW..HIGH,...",
         help="Core ML: sizes that may vary, each LOW..HIGH or LOW..DEFAULT..HIGH.",
     ),
-    click.option(
+    named_option(
         "--state",
         type=_state,
-        multiple=True,
-        callback=once_each,
         metavar="INPUT=OUTPUT",
         help="Core ML: keep this output as state, and feed it to the input in the next prediction. "
         "May be repeated. Needs iOS18.",

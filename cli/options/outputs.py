@@ -4,10 +4,18 @@ from typing import Any
 
 import click
 
-from normfold.cli.options.common import PATH, once_each, option_group, shape_option, verdict_options
+from normfold.cli.options.common import (
+    PATH,
+    named_option,
+    option_group,
+    parse_sizes,
+    shape_option,
+    verdict_options,
+)
 from normfold.cli.options.interface import interface_options
 from normfold.cli.options.samples import sample_options
 from normfold.cli.show.terminal import json_option
+from normfold.converter.passes.interface.options import SizeRange
 
 
 def _pin(text: str) -> tuple[str, list[float]]:
@@ -28,6 +36,21 @@ def _number(text: str) -> float:
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
+def _size(text: str) -> tuple[str, int | SizeRange]:
+    name, [ends, *more] = parse_sizes(text, "sequence=128 or sequence=1..512", ranged=True)
+    if more or not name:
+        raise click.BadParameter(f"'{text}' is not a name and one size, such as sequence=128.")
+    return name, ends[0] if len(ends) == 1 else SizeRange(ends[0], ends[-1], *ends[1:-1])
+
+
+def _image_output(text: str) -> tuple[str, tuple[float, float] | None]:
+    if "=" not in text:
+        return text, None
+    name, _, ends = text.rpartition("=")
+    black, _, white = ends.partition("..")
+    return name, (float(black), float(white))
+
+
 output_options = option_group(
     click.option(
         "-o",
@@ -39,13 +62,31 @@ output_options = option_group(
         help="An .onnx file, .mlpackage or .aimodel to write. May be repeated.",
     ),
     shape_option("Fix an input's sizes in the saved model."),
-    click.option(
+    named_option(
         "--pin",
         type=_pin,
-        multiple=True,
-        callback=once_each,
         metavar="NAME=VALUE",
         help="Freeze an input at a number, or numbers with commas. May be repeated.",
+    ),
+    named_option(
+        "--size",
+        type=_size,
+        metavar="DIM=N|LOW..HIGH",
+        help="Set a named dimension, in all inputs that have it.",
+    ),
+    named_option("--rename", metavar="OLD=NEW", help="Rename an input or output."),
+    named_option(
+        "--meta",
+        metavar="KEY=VALUE",
+        help="Set the author, license, version or description, or any other metadata.",
+    ),
+    click.option("--softmax", is_flag=True, help="Turn the class scores into probabilities."),
+    named_option(
+        "--image-output",
+        "image_outputs",
+        type=_image_output,
+        metavar="NAME[=BLACK..WHITE]",
+        help="Give this output as an image or, if it scores classes, as a mask.",
     ),
     click.option(
         "--precision",

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from normfold.converter.passes.interface.inherit import update_recipe
 from normfold.converter.pipeline.export import export
+from normfold.converter.pipeline.naming import name_as_asked
 from normfold.converter.pipeline.outputs import files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.pins import pin_as_asked
 from normfold.converter.pipeline.reports import ConversionReport
@@ -57,5 +58,5 @@ def convert(
     opened = open_source(source, importing, as_shapes(settings.shape))
     update_recipe(opened.model, settings.images, settings.app)
     read = files_read([*(opened.files or [source]), weights], [inputs], [opened.model])
-    opened, settings = pin_as_asked(opened, settings)
+    opened, settings = name_as_asked(*pin_as_asked(opened, settings))
     return export(opened, plan_outputs(paths, settings, opened.model, read), inputs, progress)

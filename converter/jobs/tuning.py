@@ -8,13 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.inherit import update_recipe
 from normfold.converter.passes.interface.options import by_input
 from normfold.converter.pipeline.export import export
+from normfold.converter.pipeline.naming import name_as_asked
 from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.passes import prepare
 from normfold.converter.pipeline.pins import pin_as_asked
 from normfold.converter.pipeline.preprocessing import check_image_files, check_image_inputs
 from normfold.converter.pipeline.reports import ConversionReport
+from normfold.converter.pipeline.results import results_as_asked
 from normfold.converter.pipeline.settings import Settings
 from normfold.converter.sources.source import Source
 from normfold.converter.targets.table import target_for
@@ -51,7 +54,8 @@ class Tuning:
         self.model = read_model(source)
         require_graph(self.model, source)
         self.files = files_read([source], [inputs], [self.model])
-        pinned, settings = pin_as_asked(Source(self.model), settings)
+        pinned, settings = name_as_asked(*pin_as_asked(Source(self.model), settings))
+        update_recipe(self.model, settings.images, settings.app)
         self._notes = pinned.notes
         self.classes = settings.app.classes or class_names(self.model)
         if not any(target_for(path).takes_options for path in self.paths):
@@ -61,7 +65,7 @@ class Tuning:
         planned = self._plan(self.paths)
         canonicalise(self.model, as_shapes(planned[0].settings.shape))
         for output in planned:  # What a format refuses is known before the work.
-            prepare(self.model.clone(), output)
+            prepare(results_as_asked(Source(self.model.clone()), output.settings).model, output)
         if settings.precision == "fp32":
             retype(self.model, TO_FLOAT32)
 

@@ -22,6 +22,7 @@ from normfold.converter.parity.streams import read_inputs
 from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.pins import pin_as_recorded
 from normfold.converter.pipeline.preprocessing import check_image_files
+from normfold.converter.pipeline.results import results_as_recorded
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
 from normfold.runtime.base.errors import NormfoldError
@@ -82,7 +83,7 @@ def verify(
     importing = ImportOptions(trust=trust, example_inputs=example_inputs)
     opened = open_source(reference, importing, as_shapes(shape))
     theirs = as_candidate(candidate, device)
-    ours = as_reference(pin_as_recorded(opened, theirs.model))
+    ours = as_reference(results_as_recorded(pin_as_recorded(opened, theirs.model), theirs.model))
     ours = like_candidate(ours, theirs)
     interfaces = match_interfaces(ours.model, theirs.model, {"": images or ImageOptions()}, pair)
     given = (

@@ -19,6 +19,7 @@ from normfold.converter.pipeline.preprocessing import (
     image_flags,
 )
 from normfold.converter.pipeline.reports import ConversionReport
+from normfold.converter.pipeline.results import results_as_asked
 from normfold.converter.sources.source import Source
 from normfold.runtime.base.files import staged_together
 from normfold.runtime.base.types import Progress, Samples
@@ -39,7 +40,8 @@ def export(
     A `tuned` model has just been fitted to `inputs`, so neither they nor its norms need be like
     ordinary pictures.
     """
-    report, settings = ConversionReport(notes=list(source.notes)), outputs[0].settings
+    source = results_as_asked(source, settings := outputs[0].settings)
+    report = ConversionReport(notes=list(source.notes))
     if settings.app.detector is None:  # A detector gets other outputs.
         resolve_tolerances(settings.tolerance, output_specs(source.model))
     original = replace(source, model=source.model.clone()) if settings.check else None

@@ -4,19 +4,22 @@ A new flag is a field here, and an option in `cli/options/outputs.py`.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, TypedDict, TypeVar
 
 from numpy.typing import ArrayLike
 
 from normfold.converter.parity.comparison import Tolerance
-from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.shapes import ShapeArgument
 from normfold.runtime.samples.options import ImageOptions
 
 Precision = Literal["fp32", "fp16"]
+ImageOutputs = Sequence[str] | Mapping[str, tuple[float, float] | None]
+"""Outputs by name, perhaps each with its numbers for black and white."""
+
 F = TypeVar("F", bound=Callable[..., object])
 
 
@@ -32,6 +35,11 @@ class Keywords(TypedDict, total=False):
     coreml: CoreMLOptions | None
     images: ImageOptions | None
     pin: Mapping[str, ArrayLike] | None
+    size: Mapping[str, int | SizeRange] | None
+    rename: Mapping[str, str] | None
+    meta: Mapping[str, str] | None
+    softmax: bool
+    image_outputs: ImageOutputs | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,11 @@ class Settings:
     coreml: CoreMLOptions | None = None
     images: ImageOptions | None = None
     pin: Mapping[str, ArrayLike] | None = None
+    size: Mapping[str, int | SizeRange] | None = None
+    rename: Mapping[str, str] | None = None
+    meta: Mapping[str, str] | None = None
+    softmax: bool = False
+    image_outputs: ImageOutputs | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):

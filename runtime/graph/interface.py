@@ -7,16 +7,18 @@ metadata of the IR model, so that they survive every pass.
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.record import Record
+from normfold.runtime.graph.features import PixelLayout, read_features
 
 IMAGE_KEY = "normfold.image"
 ALIAS_KEY = "normfold.alias"
+FORMER_KEY = "normfold.former"  # The name before --rename, which is not saved.
 CLASSES_KEY = "normfold.classes"
 RECIPE = Record("normfold.recipe", 1)
 
@@ -30,7 +32,7 @@ class ImageSpec:
     The model itself computes `pixels * scale + bias`, with one scale and bias a channel.
     """
 
-    layout: Literal["RGB", "BGR", "GRAYSCALE"]
+    layout: PixelLayout
     scale: tuple[float, ...]
     bias: tuple[float, ...]
 
@@ -62,7 +64,8 @@ class ImageRecipe:
 class TensorSpec:
     """An input or output. A size is a number, a name or None; a shape of None has no known rank.
 
-    `alias` is the name in the saved file, where the format forbade the original one.
+    `alias` is the name in the saved file, where the format forbade the original one. An input
+    with a `default` is optional, and is filled with that number if it is left out.
     """
 
     name: str
@@ -71,6 +74,7 @@ class TensorSpec:
     alias: str | None = None
     image: ImageSpec | None = None
     recipe: ImageRecipe | None = None
+    default: float | None = None
 
     @property
     def is_static(self) -> bool:
@@ -104,7 +108,7 @@ def describe(value: ir.Value) -> TensorSpec:
     if (text := value.metadata_props.get(IMAGE_KEY)) is not None:
         facts = json.loads(text)
         image = ImageSpec(facts["layout"], tuple(facts["scale"]), tuple(facts["bias"]))
-    alias = value.metadata_props.get(ALIAS_KEY)
+    alias = value.metadata_props.get(ALIAS_KEY, value.metadata_props.get(FORMER_KEY))
     return TensorSpec(value.name, value.type.dtype.numpy(), shape, alias, image)
 
 
@@ -117,6 +121,8 @@ def _size(dim: int | ir.SymbolicDim) -> int | str | None:
 def input_specs(model: ir.Model) -> list[TensorSpec]:
     """The inputs that must be fed."""
     specs = [describe(value) for value in model.graph.inputs if not value.is_initializer()]
+    defaults = read_features(model).defaults
+    specs = [replace(spec, default=defaults.get(spec.name)) for spec in specs]
     if len(specs) == 1:
         return [replace(specs[0], recipe=RECIPE.load(model.metadata_props, _recipe))]
     return specs
@@ -140,7 +146,13 @@ def mark_recipe(model: ir.Model, recipe: ImageRecipe) -> None:
 
 
 def output_specs(model: ir.Model) -> list[TensorSpec]:
-    return [describe(value) for value in model.graph.outputs]
+    """An image output has pixels from 0 to 255."""
+    specs = [describe(value) for value in model.graph.outputs]
+    for name, layout in read_features(model).pictures.items():
+        channels = 1 if layout == "GRAYSCALE" else 3
+        image = ImageSpec(layout, (1.0,) * channels, (0.0,) * channels)
+        specs = [replace(spec, image=image) if spec.name == name else spec for spec in specs]
+    return specs
 
 
 def mark_image(value: ir.Value, image: ImageSpec) -> None:

@@ -30,7 +30,30 @@ def read_samples(
     Each has its input's rank, or one more where samples are stacked for an input with no batch
     axis. There may be any number of rows, whatever the model's batch size.
     """
-    images = images or ImageOptions()
+    optional = [spec for spec in specs if spec.default is not None]
+    held = _keys(source) if 0 < len(optional) < len(specs) else None
+    left_out = [s for s in optional if held is not None and held.isdisjoint((s.name, s.alias))]
+    given = [spec for spec in specs if spec not in left_out]
+    samples = _read(source, given, images or ImageOptions())
+    for spec in left_out:
+        count, sizes = next(iter(samples.values())).shape[:1] or (1,), spec.shape or ()
+        shape = [
+            n if isinstance(n, int) else 1 if axis else count[0] for axis, n in enumerate(sizes)
+        ]
+        samples[spec.name] = in_memory(np.broadcast_to(np.asarray(spec.default, spec.dtype), shape))
+    return samples
+
+
+def _keys(source: SampleSource) -> set[str]:
+    if not isinstance(source, str | os.PathLike):
+        return set(source) if isinstance(source, Mapping) else set()
+    root, names = _files(Path(source))
+    return set() if _holds_images(root / names[0]) else set(open_arrays(root / names[0]))
+
+
+def _read(
+    source: SampleSource, specs: Sequence[TensorSpec], images: ImageOptions
+) -> dict[str, Rows]:
     if not isinstance(source, str | os.PathLike):
         return _from_memory(source, specs, images)
     path = Path(source)

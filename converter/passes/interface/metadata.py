@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from normfold.runtime.graph.interface import FORMER_KEY
 from normfold.runtime.graph.walk import values_of
 
 
@@ -22,5 +23,5 @@ def strip_export_traces(model: ir.Model) -> None:
 
 def _strip(metadata: dict[str, str]) -> None:
     for key in list(metadata):
-        if key.startswith("pkg.") or key == "namespace" or "stack_trace" in key:
+        if key.startswith("pkg.") or key in ("namespace", FORMER_KEY) or "stack_trace" in key:
             del metadata[key]

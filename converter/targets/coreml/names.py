@@ -36,6 +36,10 @@ class _Namer:
         return name
 
 
+def valid_names(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
+    return list(map(_Namer(taken).like, wanted))
+
+
 def name_variables(
     function: Any, originals: Mapping[Var, str], wishes: Mapping[Var, str], others: Iterable[str]
 ) -> dict[str, str]:

@@ -19,6 +19,7 @@ from normfold.converter.targets.coreml.validation import check_program, check_re
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple
 from normfold.runtime.graph import values
+from normfold.runtime.graph.features import Features
 from normfold.runtime.graph.interface import ALIAS_KEY, TensorSpec, describe
 from normfold.runtime.graph.neuron_matching import match_neuron
 from normfold.runtime.graph.source_names import source_name
@@ -44,6 +45,7 @@ def build_program(
     version: int,
     classifier: tuple[int, Sequence[str] | Sequence[int]] | None,
     pairs: Mapping[str, str],
+    features: Features,
 ) -> Program:
     """`classifier` is the position of the output that holds the scores, and the class names.
 
@@ -52,18 +54,24 @@ def build_program(
     language = mil.language()
     specs = [describe(value) for value in graph.inputs]
     placeholders = {
-        f"input_{i}": state.placeholder(spec) if spec.name in pairs else _placeholder(spec, version)
+        f"input_{i}": state.placeholder(spec)
+        if spec.name in pairs
+        else _placeholder(spec, version, features)
         for i, spec in enumerate(specs)
     }
     with language.Function(placeholders, apple.coremltools().target(version)) as function:
         inputs = list(function.inputs.values())
-        variables = dict(
-            zip(graph.inputs, map(_received, map(state.read, inputs), specs), strict=True)
-        )
+        variables = {
+            value: _received(state.read(x), spec, features)
+            for value, x, spec in zip(graph.inputs, inputs, specs, strict=True)
+        }
         _lower_graph(graph, variables)
         outputs: list[Var] = []
         for value in graph.outputs:
-            outputs.append(_returned(_variable(value, variables), outputs, version))
+            x = _variable(value, variables)
+            x = language.Builder.squeeze(x=x, axes=[0]) if value.name in features.unbatched else x
+            x = mil.cast(x, np.float16) if value.name in features.halves else x
+            outputs.append(_returned(x, outputs, version))
         state.write(graph, pairs, inputs, outputs)
         function.set_outputs(outputs)
     program = language.Program()
@@ -73,23 +81,28 @@ def build_program(
     passes["nn_backend::handle_unused_inputs"](program)
     with function:  # Apple's serialiser looks for `classify` only in the last place.
         labels = [] if classifier is None else _classify(outputs, *classifier)
+        if classifier is not None and graph.outputs[classifier[0]].name == features.dictionary:
+            outputs[classifier[0]] = labels[1]  # An app knows the scores as the dictionary alone.
         seen = zip(graph.outputs, outputs, strict=True)
-        function.set_outputs(
-            [*labels, *(x for value, x in seen if value.name not in pairs.values())]
-        )
+        shown = [*labels, *(x for value, x in seen if value.name not in pairs.values())]
+        function.set_outputs(list(dict.fromkeys(shown)))
 
     interface = dict(zip([*inputs, *outputs], [*graph.inputs, *graph.outputs], strict=True))
-    renamed = _name(function, interface, variables, labels)
+    names = features.label or "classLabel", features.dictionary or "classLabel_probs"
+    wishes = {var: name for var, name in zip(labels, names, strict=False) if var not in interface}
+    renamed = _name(function, interface, variables, wishes)
     function._input_dict = {var.name: var for var in inputs}  # It is keyed by the names of before.
     check_program(program)
     return Program(program, inputs, outputs, renamed)
 
 
 def _name(
-    function: Any, interface: dict[Var, ir.Value], variables: dict[ir.Value, Var], labels: list[Var]
+    function: Any,
+    interface: dict[Var, ir.Value],
+    variables: dict[ir.Value, Var],
+    wishes: dict[Var, str],
 ) -> dict[str, str]:
     """Each tensor lends its name to one variable; inputs and outputs have the first claim."""
-    wishes = dict(zip(labels, ("classLabel", "classLabel_probs"), strict=False))
     originals: dict[Var, str] = {}
     used: set[str] = set()
     for var, value in (*interface.items(), *((var, value) for value, var in variables.items())):
@@ -111,7 +124,7 @@ def _at_interface(held: np.dtype[Any], version: int) -> np.dtype[Any]:
     return held if passable else np.dtype(np.float32)
 
 
-def _placeholder(spec: TensorSpec, version: int) -> Any:
+def _placeholder(spec: TensorSpec, version: int, features: Features) -> Any:
     assert spec.shape is not None
     language = mil.language()
     shape = [size if isinstance(size, int) else language.get_new_symbol() for size in spec.shape]
@@ -119,10 +132,14 @@ def _placeholder(spec: TensorSpec, version: int) -> Any:
         held = np.dtype(np.float32) if spec.image else mil.held_as(spec.dtype)
     except Unsupported as error:
         raise NormfoldError(f"Cannot write input '{spec.name}' to Core ML: {error}.") from error
+    shape = shape[1:] if spec.name in features.unbatched else shape
+    held = np.dtype(np.float16) if spec.name in features.halves else held
     return language.Builder.placeholder(shape or [1], mil.mil_type(_at_interface(held, version)))
 
 
-def _received(x: Var, spec: TensorSpec) -> Var:
+def _received(x: Var, spec: TensorSpec, features: Features) -> Var:
+    if spec.name in features.unbatched:
+        x = mil.language().Builder.expand_dims(x=x, axes=[0])
     return mil.cast(x if spec.shape else sizes.reshape(x, []), mil.held_as(spec.dtype))
 
 

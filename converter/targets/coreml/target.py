@@ -7,6 +7,7 @@ import onnx_ir as ir
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.passes.interface.prepare import fit_interface
 from normfold.converter.passes.interface.state import choose_state, fit_state
+from normfold.converter.targets.coreml.app_features import fit_features
 from normfold.converter.targets.coreml.quantised import fit_quantised
 from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
@@ -20,6 +21,7 @@ def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:
     notes = fit_interface(model, options)
     notes += fit_quantised(model, options.version)
     notes += fit_state(model, options)
+    notes += fit_features(model, options)
     check_support(model.graph)
     changed = [
         f"'{spec.name}' ({spec.dtype}) is {'int32' if spec.dtype.kind in 'iu' else 'float32'}"

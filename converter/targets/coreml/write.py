@@ -10,6 +10,7 @@ import onnx_ir as ir
 from normfold.converter.passes.interface.classifier import find_classifier
 from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
 from normfold.converter.targets.coreml import mil
+from normfold.converter.targets.coreml.app_features import describe_features
 from normfold.converter.targets.coreml.detector import as_pipeline, network_stage
 from normfold.converter.targets.coreml.program import Program, build_program
 from normfold.converter.targets.coreml.support import check_support
@@ -17,6 +18,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple, package
 from normfold.runtime.formats.coreml.blob import BlobWriter
 from normfold.runtime.formats.coreml.features import METADATA_FIELDS, ORIGIN
+from normfold.runtime.graph.features import read_features
 from normfold.runtime.graph.interface import CLASSES_KEY, TensorSpec, input_specs, output_specs
 from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.suppression import suppression_of
@@ -34,7 +36,9 @@ def write_package(model: ir.Model, path: Path, options: CoreMLOptions | None = N
     classifier = find_classifier(whole, options)
     ct = apple.coremltools()
     with _building, apple.quiet():
-        program = build_program(model.graph, options.version, classifier, state_pairs(model))
+        program = build_program(
+            model.graph, options.version, classifier, state_pairs(model), read_features(model)
+        )
         function = program.mil.functions["main"]
         function.set_input_types(_input_types(model, program, options))
         with BlobWriter(package.create_package(path)) as weights:
@@ -69,6 +73,11 @@ def _input_types(model: ir.Model, program: Program, options: CoreMLOptions) -> t
     names = [spec.name for spec in specs]
     enumerated = options.enumerated_shapes(names)
     bounds = options.size_ranges(names)
+    for name in read_features(model).unbatched:
+        if name in bounds:
+            bounds[name] = bounds[name][1:]
+        if name in enumerated:
+            enumerated[name] = [shape[1:] for shape in enumerated[name]]
 
     def dimension(size: SizeRange) -> Any:
         return size.low if size.low == size.high else ct.RangeDim(size.low, size.high, size.usual)
@@ -113,6 +122,10 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
             features[var.name].shortDescription = value.doc_string or ""
     specs: list[TensorSpec] = [*input_specs(model), *output_specs(model)]
     pairs = list(zip(variables, specs, strict=True))
+    saved = {spec.name: var.name for var, spec in pairs}
+    describe_features(
+        description, read_features(model), saved, {s.name: s.shape or () for s in specs}
+    )
     source = {
         "names": program.renamed,
         "images": {
@@ -121,6 +134,7 @@ def _describe(description: Any, model: ir.Model, program: Program) -> None:
         "types": {
             var.name: {"dtype": spec.dtype.name, "scalar": spec.shape == ()}
             for var, spec in pairs
+            if var.op is None or var.op.op_type != "classify"
             if spec.shape == () or spec.dtype != mil.dtype(var)
         },
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +11,10 @@ from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.record import Record
 from normfold.runtime.formats.coreml.builder import Unreadable, choose
 from normfold.runtime.graph.builder import Tensor
+from normfold.runtime.graph.features import PixelLayout
 from normfold.runtime.graph.interface import ImageSpec, format_shape
 from normfold.runtime.graph.shape_limits import BATCH, ShapeLimits, mark_limits
 
-PixelLayout = Literal["RGB", "BGR", "GRAYSCALE"]
 _LAYOUTS: dict[str, PixelLayout] = {
     "RGB": "RGB", "BGR": "BGR", "GRAYSCALE": "GRAYSCALE", "GRAYSCALE_FLOAT16": "GRAYSCALE",
 }  # fmt: skip

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import features, package, state
+from normfold.runtime.formats.coreml.app_features import described_features
 from normfold.runtime.formats.coreml.builder import Decoder, dtype, rank
 from normfold.runtime.formats.coreml.features import Origin, Results
 from normfold.runtime.formats.coreml.mil.compression import settle_weights
@@ -22,6 +23,7 @@ from normfold.runtime.formats.coreml.network.walk import (
 from normfold.runtime.formats.coreml.refusals import Refusals
 from normfold.runtime.formats.coreml.suppression import ends_in_suppression, read_detector
 from normfold.runtime.graph.builder import Tensor
+from normfold.runtime.graph.features import mark_features, read_features
 from normfold.runtime.graph.interface import ALIAS_KEY, mark_classes, mark_image
 from normfold.runtime.graph.state import mark_state
 from normfold.runtime.graph.suppression import SUPPRESSION_KEY
@@ -99,6 +101,7 @@ def _read(path: Path, spec: Any, batched: bool) -> ir.Model:
     settle_weights(b.graph)
     model = _model(b.graph, spec.description.metadata, whole)
     mark_state(model, pairs)
+    mark_features(model, described_features(described, origin, batched, read_features(model).masks))
     return model
 
 
