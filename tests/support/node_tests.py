@@ -174,8 +174,8 @@ that must be constant, and with all but the first frozen. It passes if one way p
 wrong. An op that draws random numbers, or for which onnx has no test, has 0 in both columns.
 
 - Any other op is accepted where all its inputs are constant, since it is then computed beforehand.
-  So is an `If` whose condition follows from fixed shapes, and `SplitToSequence` read by
-  `SequenceAt`.
+  So is `SplitToSequence` read by `SequenceAt`.
+- `If`, `Loop` and `Scan` are [decided, unrolled or written](state.md#branches-and-loops).
 - {respelt} are removed or respelt before writing.
 - So are [ONNX Runtime's fused and quantised ops](exported-graphs.md), which has the limits of
   recurrent layers, suppression and random draws too.

@@ -7,21 +7,29 @@ import onnx_ir as ir
 
 from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
+from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph import values
+from normfold.runtime.graph.source_names import source_name
 
 LowerBody = Callable[[ir.Graph, Sequence[Var]], list[Var]]
 """Builds a subgraph in the current block, from its inputs to its outputs."""
 
 
 def if_(node: ir.Node, condition: Var, *, lower: LowerBody) -> list[Var]:
-    def arm(name: str) -> Callable[[], list[Var]]:
-        return lambda: _block_results(lower(node.attributes[name].as_graph(), []))
+    def arm(name: str) -> list[Var]:
+        try:
+            return _block_results(lower(node.attributes[name].as_graph(), []))
+        except NormfoldError as error:
+            raise NormfoldError(
+                f"{error} It lies in an arm of '{source_name(node)}'; if the app never takes that "
+                "arm, --pin the input that decides."
+            ) from error
 
     return _listed(
         mil.language().Builder.cond(
             pred=_variable(sizes.reshape(condition, [])),
-            _true_fn=arm("then_branch"),
-            _false_fn=arm("else_branch"),
+            _true_fn=lambda: arm("then_branch"),
+            _false_fn=lambda: arm("else_branch"),
         )
     )
 

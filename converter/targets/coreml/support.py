@@ -32,9 +32,10 @@ def check_support(graph: ir.Graph) -> None:
     for (op, obstacle), names in sorted(found.items()):
         more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
         lines.append(f"  {op} ({', '.join(names[:_EXAMPLES])}{more}): {obstacle}")
+    pin = " Or freeze an input that is only a setting with --pin." * (len(graph.inputs) > 1)
     raise NormfoldError(
         "Cannot write these nodes to Core ML:\n" + "\n".join(lines) + "\n"
-        "Convert to .onnx, which keeps them as they are, or export the network without them."
+        "Convert to .onnx, which keeps them as they are, or export the network without them." + pin
     )
 
 

@@ -190,3 +190,15 @@ def test_a_probability_from_either_arm_is_measured_as_one(tmp_path):
     source, package = save_text(tmp_path / "m.onnx", text), tmp_path / "m.mlpackage"
     normfold.convert(source, package, check=False)
     assert normfold.verify(source, package, inputs={"x": [-0.5], "loud": True}, strict=True).passed
+
+
+def test_an_arm_that_cannot_run_is_refused_until_it_is_pinned_away(tmp_path):
+    text = f"""(float[1,N] x, bool wide) => (float[1,8] y) <{CELL}> {{
+        y = If(wide) <then_branch = t () => (float[1,8] p) {{ p = MatMul(x, r) }},
+                      else_branch = e () => (float[1,8] q) {{ q = MatMul(x, w) }}>
+    }}"""
+    source, package = save_text(tmp_path / "m.onnx", text), tmp_path / "m.mlpackage"
+    with pytest.raises(NormfoldError, match=r"arm of 'y'.*--pin"):
+        normfold.convert(source, package, shape=(1, 8))
+    normfold.convert(source, package, shape=(1, 8), pin={"wide": True})
+    assert "cond" not in op_types(package)
