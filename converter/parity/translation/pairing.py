@@ -160,7 +160,7 @@ def pair_tensors(reference: Program, feeds: Tensors, actual: Run, outputs: Pairs
         loose = [
             v for v in run.makers if v in pairs and v not in pinned and distances.get(v, 0) > _TIGHT
         ]
-        named = {pair.reference for pair in namesakes if _chosen(pair, pairs)} | outputs.keys()
+        named = {pair.reference for pair in namesakes if _chosen(pair, pairs)}
         if all(value in named and distances[value] <= _CLOSE for value in loose):
             break
         if turn and (resumed := _resume(run, matcher, forced, pairs, loose)) is not None:

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import spoilers
 from fold_cases import Net
-from small_models import anonymise, residual_net
+from small_models import anonymise, residual_net, spoil
 from verdict_cases import CASES, edited, model, reweighted, saved, twice, weights
 
 import normfold
@@ -134,8 +134,11 @@ def test_another_op_is_not_called_different_weights(tmp_path, route, old, new, n
     assert detail in first.detail
 
 
-def test_reset_statistics_are_named_though_nothing_after_them_agrees(tmp_path):
+@pytest.mark.parametrize("offset", [0, -7])
+def test_reset_statistics_are_named_though_nothing_after_them_agrees(tmp_path, offset):
+    """An offset on all logits keeps the outputs close, however much differs before them."""
     source = residual_net(tmp_path / "source.onnx")
+    spoil(source, source, "head", 2, lambda bias: bias + offset)
     other = onnx.load(source)
     norm = next(node for node in other.graph.node if node.name == "norm0")
     for slot, change in ((3, lambda mean: mean + 3), (4, lambda variance: variance / 50)):
