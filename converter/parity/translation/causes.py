@@ -235,9 +235,12 @@ def _read_fit(evidence: Evidence, norm: ir.Node, a: Array, b: Array) -> Blame:
         if (layer := _layer_before(norm, evidence)) is not None:
             bias = _stored(layer.inputs[2]) if len(layer.inputs) > 2 else None
             own = 0 if bias is None else bias.ravel()
-            scaled = -a * (beta + gamma * (own - mean) / np.sqrt(spread))
-            misfits = [np.linalg.norm(b - guess) for guess in (scaled, -a * beta)]
-            if misfits[0] < misfits[1] / 3 and explains(np.concatenate([a, scaled]), both):
+            centring = gamma * (own - mean) / np.sqrt(spread)
+            scaled = -a * (beta + centring)
+            # Its rivals: a wrong variance alone, and statistics that have lost their mean as well.
+            guesses = (scaled, -a * beta, scaled - centring)
+            misfits = [np.linalg.norm(b - guess) for guess in guesses]
+            if misfits[0] < min(misfits[1:]) / 3 and explains(np.concatenate([a, scaled]), both):
                 return layer, "different weights", "its filters are scaled"
     size = np.hypot(a, b)
     count = np.count_nonzero(size > size.max() / 20)
