@@ -25,6 +25,9 @@ class AdaptReport:
     norms: list[Movement]
     conversion: ConversionReport
 
+    def __repr__(self) -> str:
+        return f"<Adapted {len(self.norms)} norms to {self.samples} samples: {self.conversion}>"
+
 
 @takes_settings
 def adapt(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from normfold.converter.jobs.pictures import colour
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.session import Session
@@ -15,7 +16,6 @@ from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.images import frame, upright
 from normfold.runtime.samples.options import ImageOptions
 
-_GOLDEN = 0.618  # A step in hue that keeps any few classes far apart.
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,11 @@ def drawn(
         centre, size = np.array(found.box[:2]), np.abs(found.box[2:])
         corners = np.concatenate([centre - size / 2, centre + size / 2]).clip(0, 1)
         x0, y0, x1, y1 = ((corners * ([width, height] * 2) + [left, top] * 2) * zoom).tolist()
-        hue = colorsys.hsv_to_rgb((1 / 3 + found.index * _GOLDEN) % 1, 0.7, 1)
-        colour = tuple(round(255 * part) for part in hue)
-        pen.rectangle((x0, y0, x1, y1), outline=colour, width=line)
+        shade = colour(found.index)
+        pen.rectangle((x0, y0, x1, y1), outline=shade, width=line)
         text = f"{' '.join(found.label.split())} {found.score:.2f}"
         *_, wide, tall = pen.textbbox((line, line), text, font)
         x, y = max(min(x0, picture.width - wide - line), 0), max(y0 - tall - line, 0)
-        pen.rectangle((x, y, x + wide + line, y + tall + line), fill=colour)
+        pen.rectangle((x, y, x + wide + line, y + tall + line), fill=shade)
         pen.text((x + line, y + line), text, "black", font)
     return picture

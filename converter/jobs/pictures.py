@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from dataclasses import dataclass
+from collections.abc import Iterable
+from normfold.runtime.base.files import check_output
 from normfold.converter.passes.interface.results import class_axis
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
@@ -15,13 +18,29 @@ from normfold.runtime.graph.interface import TensorSpec
 _GOLDEN_TURN = 0.618034  # Hues this far apart stay distinct however many there are.
 
 
-def picture_path(output: Path, sample: int) -> Path:
-    """The first sample's picture is the output itself; the others are numbered from 2."""
-    return output.with_stem(f"{output.stem}-{sample + 1}") if sample else output
+@dataclass
+class Album:
+    """The first sample's picture is the output itself; the others lie beside it, numbered from 2.
+
+    `read` are the files that none of them may replace.
+    """
+
+    output: Path
+    draft: Path
+    read: Sequence[Path]
+    count: int = 0
+
+    def add(self, pictures: Iterable[Image.Image]) -> None:
+        for picture in pictures:
+            self.count += 1
+            stem = self.output.stem + (f"-{self.count}" if self.count > 1 else "")
+            if (path := self.output.with_stem(stem)).exists():
+                check_output(path, self.read)
+            picture.save(self.draft.with_stem(stem), "PNG")
 
 
 def colour(number: int) -> tuple[int, int, int]:
-    red, green, blue = colorsys.hsv_to_rgb(number * _GOLDEN_TURN % 1, 0.75, 1)
+    red, green, blue = colorsys.hsv_to_rgb((1 / 3 + number * _GOLDEN_TURN) % 1, 0.7, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -38,7 +57,7 @@ def output_pictures(
             return (
                 Image.fromarray(rows[..., 0] if len(planes[0]) == 1 else rows) for rows in pixels
             )
-        if (numbers := _class_numbers(array, spec, spec.name in masks, classes)) is not None:
+        if (numbers := class_numbers(array, spec.name in masks, classes)) is not None:
             return map(_mask, numbers.reshape(-1, *numbers.shape[-2:]))
     raise NormfoldError(
         f"No output is an image or a mask: {'; '.join(map(str, specs))}. Convert with "
@@ -46,12 +65,11 @@ def output_pictures(
     )
 
 
-def _class_numbers(
-    array: Array, spec: TensorSpec, is_mask: bool, classes: int | None
-) -> Array | None:
+def class_numbers(array: Array, is_mask: bool, classes: int | None) -> Array | None:
+    """The class of each pixel; None for an output that has no such thing."""
     if is_mask or array.dtype.kind in "iub":
         return array if array.ndim >= 2 and min(array.shape[-2:]) > 1 else None
-    axis = class_axis(TensorSpec(spec.name, array.dtype, array.shape), classes)
+    axis = class_axis(TensorSpec("", array.dtype, array.shape), classes)
     if (
         array.ndim != 4
         or axis is None

@@ -11,6 +11,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from normfold.converter.jobs.pictures import Album, class_numbers, output_pictures
+from normfold.runtime.graph.features import read_features
+from normfold.runtime.graph.interface import TensorSpec
 from normfold.converter.jobs.detections import Detection, check_drawable, drawn, list_detections
 from normfold.converter.pipeline.outputs import files_read
 from normfold.converter.pipeline.preprocessing import check_image_files
@@ -66,8 +69,10 @@ def run(
     png = output if output is not None and output.suffix.lower() == ".png" else None
     names = None if classes is None else read_class_names(classes)
     engine, model = engine_for(path, device), read_model(path)
+    read = [] if output is None else files_read([path, classes], [inputs], [model])
     if output is not None:
-        check_output(output, files_read([path, classes], [inputs], [model]))
+        check_output(output, read)
+    masks = read_features(model).masks
     session = load_for_use(engine, path, model, device, 0)
     session = session.with_thresholds(iou=iou_threshold, confidence=confidence_threshold)
     samples = take_samples(session, inputs, images)
@@ -77,12 +82,14 @@ def run(
     report = RunReport(session.engine, session.emulated, runs.count, saved=output)
     if session.suppression is not None:
         report.detections = []
-    if png is not None:
+    if png is not None and report.detections is not None:
         check_drawable(session, runs.count, png)
     with ExitStack() as stack:
-        archive = None
+        archive = album = None
         if output is not None and png is None:
             archive = _Archive(stack.enter_context(staged(output)), stack)
+        elif png is not None and report.detections is None:
+            album = Album(png, stack.enter_context(staged(png)), read)
         firsts = range(0, runs.count, max(runs.size, 1))
         for first, outputs in zip(firsts, stream(session, runs, progress), strict=True):
             scores = None
@@ -92,10 +99,9 @@ def run(
             else:
                 scores = _class_scores(outputs, min(max(runs.size, 1), runs.count - first), known)
             if scores is None and names is not None and report.detections is None:
-                shapes = ", ".join(f"'{n}' is {format_shape(a.shape)}" for n, a in outputs.items())
-                raise NormfoldError(
-                    f"{classes} has {len(names)} class names, which fit no output: {shapes}."
-                )
+                _require_mask(outputs, session.outputs, masks, names, classes)
+            if album is not None:
+                album.add(output_pictures(outputs, session.outputs, masks, len(known) if known else None))
             if scores is not None and top:
                 wanted = scores if ranked is None else scores[: max(ranked - first, 0)]
                 report.top += _ranking(wanted, first, top, known, files)
@@ -112,6 +118,19 @@ def run(
             fed = runs.batch(0).feeds[spec.name]
             drawn(report.detections, fed, spec, shown, images).save(draft, "PNG")
     return report
+
+
+def _require_mask(
+    outputs: Tensors,
+    specs: Sequence[TensorSpec],
+    masks: Sequence[str],
+    names: Sequence[object],
+    file: Path | None,
+) -> None:
+    """Class names that fit no scores of a whole sample must fit those of its pixels."""
+    if all(class_numbers(outputs[s.name], s.name in masks, len(names)) is None for s in specs):
+        shapes = ", ".join(f"'{n}' is {format_shape(a.shape)}" for n, a in outputs.items())
+        raise NormfoldError(f"{file} has {len(names)} class names, which fit no output: {shapes}.")
 
 
 def _summary(array: Array, earlier: OutputSummary | None) -> OutputSummary:

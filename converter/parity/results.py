@@ -101,3 +101,10 @@ class Parity:
         """The worst output's error; NaN if any is NaN, or if nothing was checked."""
         errors = [output.error for output in self.outputs]
         return max(errors, key=lambda error: (error != error, error), default=float("nan"))
+
+    def __repr__(self) -> str:
+        answers = ", ".join(f"{question} {answer}" for question, answer in self.questions.items())
+        verdict = "passed" if self.passed else "failed" if self.checked else "not checked"
+        first = self.first_divergence
+        where = "" if first is None else f"; diverges at '{first.node}' ({first.cause})"
+        return f"<Parity {verdict}: {answers}; error {self.error:.1e}{where}>"

@@ -35,6 +35,13 @@ class OutputReport:
     safe_inputs: SafeInputs
     parity: Parity | None = None
 
+    def __repr__(self) -> str:
+        folded = sum(norm.folded for norm in self.norms)
+        return (
+            f"<{self.path}: {self.format}, {self.precision}, {self.size:,} bytes, {folded} of "
+            f"{len(self.norms)} norms folded, {len(self.repairs)} repairs, parity {self.parity}>"
+        )
+
 
 @dataclass
 class ConversionReport:

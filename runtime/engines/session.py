@@ -49,11 +49,16 @@ class Session:
     emulated: bool
     classes: list[str] | list[int] | None
     half: bool
-    _execute: Runner = field(repr=False)
-    _limits: Mapping[str, ShapeLimits] = field(default_factory=dict, repr=False)
+    _execute: Runner
+    _limits: Mapping[str, ShapeLimits] = field(default_factory=dict)
     """Of the inputs whose first axis is flexible, and so takes only some sizes."""
     suppression: Suppression | None = None
     """A detector's last stage. Its first two outputs then have a row for each detection."""
+
+    def __repr__(self) -> str:
+        inputs, outputs = ("; ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
+        classes = f", {len(self.classes):,} classes" if self.classes else ""
+        return f"<Session ({inputs}) -> ({outputs}){classes}, on {self.engine}>"
 
     def with_thresholds(
         self, *, iou: float | None = None, confidence: float | None = None
@@ -68,9 +73,9 @@ class Session:
         given = dict(zip(THRESHOLDS, numbers, strict=True))
         return replace(self, suppression=stage, _execute=lambda x: self._execute({**given, **x}))
 
-    state: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
-    _states: Sequence[TensorSpec] = field(default=(), repr=False)
-    _pins: Mapping[str, Pin] = field(default_factory=dict, repr=False)
+    state: dict[str, Array] = field(default_factory=dict, compare=False)
+    _states: Sequence[TensorSpec] = ()
+    _pins: Mapping[str, Pin] = field(default_factory=dict)
 
     def reset(self) -> None:
         """Set the state to zeros, as for a new stream. A model without state has nothing to do."""

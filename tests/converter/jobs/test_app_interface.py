@@ -1,5 +1,6 @@
 """What an app sees: a package's own interface, image outputs, masks, probabilities and names."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -68,10 +69,57 @@ def test_an_optional_input_may_be_left_out(shared_models):
     np.testing.assert_array_equal(session.run({"features": x})["hiddenOut"], whole["hiddenOut"])
 
 
+@pytest.mark.parametrize(
+    ("k", "b", "last", "flag", "black", "white"),
+    [
+        (255, 0, "Identity", "y", 0, 255),
+        (-1, 1, "Identity", "y", 0, 1),
+        (2, -1, "Identity", "y", -1, 1),
+        (4, -2, "Sigmoid", "y", 0, 1),
+        (1, 0, "Tanh", "y", -1, 1),
+        (20, 300, "Identity", "y=300..310", 300, 310),
+    ],
+)
+def test_an_image_output_has_pixels_from_0_to_255(convert, cli, k, b, last, flag, black, white):
+    source = save_text("m.onnx", STYLE % (k, b, last))
+    [output] = convert(source, *PICTURE, "--image-output", flag, "--precision", "fp32").output
+    assert (output.type.imageType.height, output.type.imageType.width) == (8, 12)
+    assert cli("run", "m.mlpackage", "--inputs", "photo.png", "-o", "out.png").exit_code == 0
+    y = oracle(source, {"x": PIXELS / 255})["y"][0].transpose(1, 2, 0)
+    expected = np.clip(255 * (y - black) / (white - black), 0, 255)
+    np.testing.assert_allclose(np.asarray(Image.open("out.png")), expected, atol=0.51)
+
+
 def test_an_image_output_of_unknown_range_is_refused(cli):
     source = save_text("m.onnx", STYLE % (20, 400, "Identity"))
     result = cli("convert", source, "-o", "m.mlpackage", *PICTURE, "--image-output", "y")
     assert result.exit_code == 2 and "y=0..1" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--image-output", "y"], ["--softmax"]])
+def test_a_segmenter_has_its_preview_and_gives_a_mask(convert, cli, flags):
+    source = save_text("m.onnx", SEGMENTER)
+    described = convert(source, *PICTURE, "--classes", "four.txt", "--precision", "fp32", *flags)
+    preview = {k.split(".")[-1]: v for k, v in described.metadata.userDefined.items()}
+    assert preview["type"] == "imageSegmenter" and not described.predictedFeatureName
+    assert json.loads(preview["params"])["labels"] == ["red", "green", "blue", "dark"]
+    assert cli("run", "m.mlpackage", "--inputs", "photo.png", "-o", "out.png").exit_code == 0
+    expected = oracle(source, {"x": PIXELS / 255})["y"][0].argmax(0)
+    assert len(np.unique(expected)) > 1
+    assert np.mean(np.asarray(Image.open("out.png")) == expected) > 0.95  # Equal channels tie.
+
+
+def test_each_sample_gets_a_picture_and_no_input_is_replaced(cli):
+    normfold.convert(save_text("m.onnx", STYLE % (1, 0, "Tanh")), "o.onnx", image_outputs=["y"])
+    np.save("x.npy", np.concatenate([PIXELS, PIXELS * 0]))
+    assert cli("run", "o.onnx", "--inputs", "x.npy", "-o", "out.png").exit_code == 0
+    assert set(np.unique(Image.open("out-2.png"))) == {128}
+    Path("in").mkdir()
+    for name in ("a", "b-2"):
+        Image.open("photo.png").save(f"in/{name}.png")
+    before = Path("in/b-2.png").read_bytes()
+    assert cli("run", "o.onnx", "--inputs", "in", "-o", "in/b.png").exit_code == 2
+    assert Path("in/b-2.png").read_bytes() == before and not Path("in/b.png").exists()
 
 
 def test_softmax_gives_probabilities_once(convert):
@@ -132,3 +180,4 @@ def test_a_forced_rename_is_in_the_summary():
     report = normfold.convert(source, "m.mlpackage")
     assert any("'in:0' is 'in_0', '7' is 'var_7'" in note for note in report.notes)
     assert read_spec(Path("m.mlpackage")).description.output[0].name == "var_7"
+    assert len(repr(report)) < 600 and len(repr(normfold.load("m.mlpackage"))) < 200
