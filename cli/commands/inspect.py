@@ -49,6 +49,13 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
         say("State, kept between predictions:")
         for spec in report.state:
             say(f"  {spec}{_remarks(spec)}")
+    if report.app_features:
+        say("To an app:")
+        rows = (
+            (f.role, f.name, f.kind + (", optional" if f.optional else ""))
+            for f in report.app_features
+        )
+        table(("role", "name", "kind"), rows)
     for name, pin in report.pins.items():
         say(f"Pinned: {name} = {pin}")
     if report.safe_inputs:
@@ -78,6 +85,8 @@ def _remarks(spec: "TensorSpec") -> str:
     from normfold.converter.parity.pixels import describe_preprocessing
 
     image = "" if spec.image is None else f", image ({describe_preprocessing(spec.image)})"
+    if (recipe := spec.recipe) is not None and recipe.resize is not None:
+        image += f", from pictures resized to {recipe.resize} ({recipe.interpolation}) and cropped"
     return image + ("" if spec.alias is None else f", saved as {spec.alias}")
 
 

@@ -1,6 +1,5 @@
 """What `run` makes of a detector's outputs: a list, and a drawing."""
 
-import colorsys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,6 @@ from normfold.runtime.engines.session import Session
 from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.images import frame, upright
 from normfold.runtime.samples.options import ImageOptions
-
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from normfold.runtime.engines.coreml.placement import Placement, forecast_placem
 from normfold.runtime.engines.table import engine_for
 from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
 from normfold.runtime.formats.table import format_of
+from normfold.runtime.graph.features import AppFeature
 from normfold.runtime.graph.interface import TensorSpec, class_names, input_specs, output_specs
 from normfold.runtime.graph.opaque import Contents, opaque_contents
 from normfold.runtime.graph.pins import Pin, recorded_pins
@@ -53,6 +54,7 @@ class Inspection:
     state: list[TensorSpec] = field(default_factory=list)
     pins: dict[str, Pin] = field(default_factory=dict)
     safe_inputs: SafeInputs | None = None
+    app_features: list[AppFeature] = field(default_factory=list)
 
 
 def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> Inspection:
@@ -88,6 +90,7 @@ def inspect(path: Path, shapes: Shapes | None = None, trust: bool = False) -> In
         state=[spec for spec in inputs if spec.name in pairs],
         pins=recorded_pins(model),
         safe_inputs=safe_inputs(model),
+        app_features=format_of(path).app_features(path),
     )
 
 

@@ -1,17 +1,16 @@
 """`run -o OUT.png`: a model's output as a picture or a mask."""
 
 import colorsys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from dataclasses import dataclass
-from collections.abc import Iterable
-from normfold.runtime.base.files import check_output
 from normfold.converter.passes.interface.results import class_axis
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.files import check_output
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.interface import TensorSpec
 

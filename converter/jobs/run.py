@@ -11,10 +11,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from normfold.converter.jobs.pictures import Album, class_numbers, output_pictures
-from normfold.runtime.graph.features import read_features
-from normfold.runtime.graph.interface import TensorSpec
 from normfold.converter.jobs.detections import Detection, check_drawable, drawn, list_detections
+from normfold.converter.jobs.pictures import Album, class_numbers, output_pictures
 from normfold.converter.pipeline.outputs import files_read
 from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
@@ -23,7 +21,8 @@ from normfold.runtime.base.types import Array, Progress, Tensors
 from normfold.runtime.engines.session import plan_runs, stream, take_samples
 from normfold.runtime.engines.table import engine_for, load_for_use
 from normfold.runtime.formats.table import read_model
-from normfold.runtime.graph.interface import format_shape
+from normfold.runtime.graph.features import read_features
+from normfold.runtime.graph.interface import TensorSpec, format_shape
 from normfold.runtime.samples.class_names import read_class_names
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import are_pictures, row_names
@@ -101,7 +100,9 @@ def run(
             if scores is None and names is not None and report.detections is None:
                 _require_mask(outputs, session.outputs, masks, names, classes)
             if album is not None:
-                album.add(output_pictures(outputs, session.outputs, masks, len(known) if known else None))
+                album.add(
+                    output_pictures(outputs, session.outputs, masks, len(known) if known else None)
+                )
             if scores is not None and top:
                 wanted = scores if ranked is None else scores[: max(ranked - first, 0)]
                 report.top += _ranking(wanted, first, top, known, files)

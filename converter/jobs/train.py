@@ -57,6 +57,9 @@ class TrainReport:
     conversion: ConversionReport
     class_folders: ClassFolders | None
 
+    def __repr__(self) -> str:
+        return f"<Trained for {self.steps} steps, to {self.epochs[-1]}: {self.conversion}>"
+
 
 @takes_settings
 def train(

@@ -9,8 +9,10 @@ import onnx_ir as ir
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.formats.coreai.read import read_aimodel
 from normfold.runtime.formats.coreml import package
+from normfold.runtime.formats.coreml.app_features import app_features
 from normfold.runtime.formats.coreml.read import read_coreml
 from normfold.runtime.formats.onnx.read import read_onnx
+from normfold.runtime.graph.features import AppFeature
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Format:
     title: str
     suffixes: tuple[str, ...]
     read: Callable[[Path], ir.Model]
+    app_features: Callable[[Path], list[AppFeature]] = lambda path: []
+    """The interface, where an app sees another than the graph's."""
 
 
 _VERSION_KEY = "normfold.specification_version"
@@ -42,7 +46,9 @@ FORMATS = {
     row.name: row
     for row in (
         Format("onnx", "ONNX", (".onnx",), read_onnx),
-        Format("coreml", "Core ML", (".mlpackage", ".mlmodel", ".mlmodelc"), _read_coreml),
+        Format(
+            "coreml", "Core ML", (".mlpackage", ".mlmodel", ".mlmodelc"), _read_coreml, app_features
+        ),
         Format("coreai", "Core AI", (".aimodel",), read_aimodel),
     )
 }

@@ -16,6 +16,16 @@ FEATURES = Record("normfold.features", 1)
 PixelLayout = Literal["RGB", "BGR", "GRAYSCALE"]
 
 
+@dataclass(frozen=True)
+class AppFeature:
+    """An input, output or state under the name and of the `kind` that an app's code sees."""
+
+    name: str
+    role: str
+    kind: str
+    optional: bool
+
+
 @dataclass
 class Features:
     defaults: dict[str, float] = field(default_factory=dict)

@@ -80,7 +80,7 @@ def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
 
     `batched` adds the axis that the oldest models leave implied, or frees an image's.
     """
-    kind, limits = feature_dtype(feature), _limits(feature)
+    kind, limits = feature_dtype(feature), feature_limits(feature)
     if batched:
         skip = is_image(feature)
         limits = ShapeLimits(
@@ -108,7 +108,7 @@ def declare_input(feature: Any, name: str, *, batched: bool) -> ir.Value:
     return value
 
 
-def _limits(feature: Any) -> ShapeLimits:
+def feature_limits(feature: Any) -> ShapeLimits:
     if not is_image(feature):
         array = feature.type.multiArrayType
         choices = [list(option.shape) for option in array.enumeratedShapes.shapes]

@@ -181,3 +181,9 @@ def test_a_forced_rename_is_in_the_summary():
     assert any("'in:0' is 'in_0', '7' is 'var_7'" in note for note in report.notes)
     assert read_spec(Path("m.mlpackage")).description.output[0].name == "var_7"
     assert len(repr(report)) < 600 and len(repr(normfold.load("m.mlpackage"))) < 200
+
+
+def test_inspect_shows_what_an_app_sees(cli, shared_models):
+    shown = " ".join(cli("inspect", shared_models / "apps" / "gesture.mlmodel").stdout.split())
+    assert "input hiddenIn double array [200], optional" in shown
+    assert "output activityProbability dictionary of string to double" in shown

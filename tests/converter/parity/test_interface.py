@@ -185,3 +185,22 @@ def test_the_reference_may_be_a_module_or_a_pt2(run):
     torch.export.save(torch.export.export(other, example), "other.pt2")
     assert run("verify other.pt2 m.onnx").exit_code == 2
     assert run("verify other.pt2 m.onnx --trust").exit_code == 1
+
+
+def test_strict_fails_what_is_unproved(run, garments):
+    np.save("x.npy", garments)
+    assert run("convert fashion.onnx -o m.mlpackage --strict").exit_code == 1
+    assert not Path("m.mlpackage").exists()
+    assert run("convert fashion.onnx -o m.mlpackage --strict --inputs x.npy").exit_code == 0
+    assert run("verify fashion.onnx m.mlpackage").exit_code == 0
+    result = run("verify fashion.onnx m.mlpackage --strict")
+    assert result.exit_code == 1 and "Precision: unproved" in result.stdout
+
+
+def test_a_tolerance_may_name_its_output(run):
+    save_text("a.onnx", HEADS.format("size", "minus", "size", "minus"))
+    np.save("x.npy", np.random.default_rng(0).standard_normal((5, 4)))
+    line = "convert a.onnx -o m.mlpackage --inputs x.npy --json --tolerance 0.5 --tolerance"
+    outputs = run(line, "minus=0.25").json["outputs"][0]["parity"]["outputs"]
+    assert {o["name"]: o["tolerance"] for o in outputs} == {"size": 0.5, "minus": 0.25}
+    assert "'size', 'minus'" in run(line, "plus=1").stderr
