@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.interface.detector import with_image_input
 from normfold.converter.passes.interface.inherit import update_recipe
 from normfold.converter.passes.interface.options import by_input
 from normfold.converter.pipeline.export import export
@@ -61,6 +62,9 @@ class Tuning:
         if not any(target_for(path).takes_options for path in self.paths):
             # Class names also label the samples, so they are of use with any output.
             settings = replace(settings, coreml=replace(settings.app, classes=None))
+        if settings.app.detector is not None:
+            app = with_image_input(settings.app, self.model, settings.images)
+            settings = replace(settings, coreml=app)
         self._settings = settings
         planned = self._plan(self.paths)
         canonicalise(self.model, as_shapes(planned[0].settings.shape))

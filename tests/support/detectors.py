@@ -91,6 +91,7 @@ def yolov8_candidates(outputs):
 def run_onnx(path, array):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
     session = ort.InferenceSession(path, options)
     return session.run(None, {session.get_inputs()[0].name: array.astype(np.float32)})
 

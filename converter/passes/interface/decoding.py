@@ -94,7 +94,6 @@ def add_decoding(model: ir.Model, decoding: Decoding) -> None:
             table = old[part.output]
             if table.dtype != ir.DataType.FLOAT:
                 table = b.op("Cast", table, to=ir.DataType.FLOAT)
-            # With the boxes on the axis of channels, folding takes no step below for a norm.
             if part.transposed:
                 table = b.op("Reshape", table, [1, part.width, -1])
                 tables[part.output] = b.op("Transpose", table, perm=[0, 2, 1])

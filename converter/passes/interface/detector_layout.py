@@ -24,6 +24,7 @@ _OVERHANG = 0.25  # Of the picture: how far outside it the centre of a decoded b
 _LEAST_REACH = 0.25  # Of the picture. Centres that end before this count cells, and not pixels.
 _LEAST_SPREAD = 0.2  # Centres that cover the picture evenly have a deviation of 0.29.
 _BACKGROUND = 0.9  # A column's median score, above which it can only stand for "nothing here".
+_NOTHING, _SOMETHING = 1e-3, 0.05  # Median scores: training drives an empty box below the first.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _BACKGROUND_NAMES = ("background", "__background__", "_background_", "bg", "???")
 _MOVES = ops.MOVES_DATA - {"Concat"} | {"Cast"}
@@ -128,6 +129,7 @@ def _with_scores(probe: Probe, layout: Decoding, classes: Sequence[object]) -> D
                 "so they are raw logits, or hold masks or keypoints too. A detector needs scores "
                 "from 0 to 1: export it with its final sigmoid or softmax."
             )
+    _refuse_other_family(probe, layout, len(classes))
     part, scores = layout.scores, layout.scores.of(probe.outputs)
     usual, exclusive = np.median(scores, axis=0), _sum_to_one(scores)
     if layout.family == "ssd" and len(usual) > len(classes):
@@ -145,6 +147,32 @@ def _with_scores(probe: Probe, layout: Decoding, classes: Sequence[object]) -> D
             "have. Use --detector ssd, and leave the background out of the class names."
         )
     return layout
+
+
+def _refuse_other_family(probe: Probe, layout: Decoding, count: int) -> None:
+    """An objectness, a background and one more class all have the same shape.
+
+    Most boxes hold nothing. There, an objectness is near 0, but the scores beside it are not: they
+    say what the object would be. Scores that stand alone are near 0 themselves.
+    """
+    table = np.hstack([part.of(probe.outputs) for part in reversed(layout.parts[1:])])
+    if table.shape[1] < 2:
+        return
+    first, rest = np.median(table[:, 0]), np.median(table[:, 1:].max(axis=1))
+    conditional = first < _NOTHING and rest > _SOMETHING
+    if layout.family == "yolov5":
+        other = "ssd" if _sum_to_one(table) else "yolov8" if rest < _NOTHING else None
+    elif layout.family == "ssd" and table.shape[1] > count:
+        joined = layout.boxes.output == layout.scores.output
+        other = "yolov5" if (conditional or joined) and not _sum_to_one(table) else None
+    else:
+        other = "yolov5" if conditional and not _sum_to_one(table) else None
+    if other is not None:
+        sign = {"ssd": "sum to 1", "yolov8": "have no objectness", "yolov5": "have an objectness"}
+        raise NormfoldError(
+            f"The scores in '{layout.scores.output}' {sign[other]}, unlike {layout.family}'s. Use "
+            f"--detector {other}, with {table.shape[1] - (other != 'yolov8')} class names."
+        )
 
 
 def _with_box_form(probe: Probe, layout: Decoding) -> Decoding:
