@@ -164,13 +164,14 @@ def _refuse_other_family(probe: Probe, layout: Decoding, count: int) -> None:
         other = "ssd" if _sum_to_one(table) else "yolov8" if rest < _NOTHING else None
     elif layout.family == "ssd" and table.shape[1] > count:
         joined = layout.boxes.output == layout.scores.output
-        other = "yolov5" if (conditional or joined) and not _sum_to_one(table) else None
+        likely = "yolov8" if rest < _NOTHING else "yolov5"
+        other = likely if (conditional or joined) and not _sum_to_one(table) else None
     else:
         other = "yolov5" if conditional and not _sum_to_one(table) else None
     if other is not None:
-        sign = {"ssd": "sum to 1", "yolov8": "have no objectness", "yolov5": "have an objectness"}
+        sign = {"ssd": "sum to 1", "yolov8": "stand alone", "yolov5": "have an objectness"}
         raise NormfoldError(
-            f"The scores in '{layout.scores.output}' {sign[other]}, unlike {layout.family}'s. Use "
+            f"The scores in '{layout.scores.output}' {sign[other]}, as {other}'s do. Use "
             f"--detector {other}, with {table.shape[1] - (other != 'yolov8')} class names."
         )
 

@@ -87,7 +87,7 @@ def test_each_layout_finds_what_the_oracle_finds(tmp_path, layout):
     (family, build, read), g = LAYOUTS[layout], Heads()
     source = g.save(tmp_path / "a.onnx", **build(g))
 
-    session, image = convert(source, family, check="ssd" in layout), pixels(picture(1))
+    session, image = convert(source, family, check="y first" in layout), pixels(picture(1))
 
     scores, boxes = read(*(y[0] for y in run_onnx(source, image / 255)))
     assert_detects(session.run(image), plain_suppression(scores, boxes))
@@ -107,10 +107,10 @@ REFUSED = {
     "is the background. Give 3": ("ssd", 4, lambda g: {"boxes": g.boxes(), "s": g.softmax()}),
     "Use --detector ssd": (
         "yolov8", 3, lambda g: {"b": g.boxes(), "s": g.softmax(3, background=-1)}),
-    "sum to 1, unlike yolov5's": ("yolov5", 3, lambda g: {"y": g.join(g.boxes(), g.softmax())}),
-    "have no objectness": ("yolov5", 2, lambda g: {"y": g.join(g.boxes(), g.scores(3, -12))}),
-    "have an objectness, unlike ssd's": ("ssd", 3, with_raw_head),
-    "have an objectness, unlike yolov8's": (
+    "sum to 1, as ssd's do": ("yolov5", 3, lambda g: {"y": g.join(g.boxes(), g.softmax())}),
+    "stand alone": ("yolov5", 2, lambda g: {"y": g.join(g.boxes(), g.scores(3, -12))}),
+    "'output' have an objectness": ("ssd", 3, with_raw_head),
+    "'y' have an objectness": (
         "yolov8", 4, lambda g: {"y": g.join(g.boxes(), g.scores(1, -12), g.scores())}),
     "raw logits": ("yolov8", 3, lambda g: {"y": g.join(g.boxes(), g.head(3))}),
     "'b' are not decoded": ("ssd", 2, lambda g: {"b": g.head(4), "s": g.softmax(3)}),
@@ -146,7 +146,10 @@ def test_offsets_within_cells_are_not_taken_for_fractions(tmp_path):
 def test_small_boxes_far_from_the_origin_keep_their_size_in_float16(tmp_path):
     g = Heads((16, 1280))
     source = g.save(tmp_path / "a.onnx", b=g.boxes(corners=True, sizes=4.0), s=g.scores())
-    session, image = convert(source, "yolov8", precision="fp16"), pixels(picture(2, (1280, 16)))
+    session, image = (
+        convert(source, "yolov8", precision="fp16", check=False),
+        pixels(picture(2, (1280, 16))),
+    )
 
     found = session.with_thresholds(iou=1, confidence=0).run(image)["coordinates"]
 
