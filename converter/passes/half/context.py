@@ -1,5 +1,6 @@
 """What narrowing is told beside the graph."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -24,7 +25,10 @@ class NormClues:
 
 
 def norm_clues(model: ir.Model, has_samples: bool = False) -> NormClues:
-    return NormClues(norm_statistics(model), {} if has_samples else fitting_preprocessings(model))
+    preprocessings = {} if has_samples else fitting_preprocessings(model)
+    if preprocessings:
+        gc.collect()  # The copies that were asked would keep every weight that folding replaces.
+    return NormClues(norm_statistics(model), preprocessings)
 
 
 @dataclass(frozen=True)
