@@ -13,7 +13,13 @@ from normfold.converter.parity.jitter import jittered
 from normfold.converter.parity.judge import Inside, Judge, Scores, finding_on_samples
 from normfold.converter.parity.metric import Tally, describe_miss, usual_tolerance, worst_output
 from normfold.converter.parity.results import Finding, OutputParity
-from normfold.converter.parity.streams import Stream, as_steps, describe_steps, find_stream, follow
+from normfold.converter.parity.streams import (
+    CarriedPairs,
+    as_steps,
+    describe_steps,
+    find_stream,
+    follow,
+)
 from normfold.converter.parity.trials import Trial, Trials, make_trials
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Runner, Tensors
@@ -41,7 +47,7 @@ class _Runs:
     reference: Runner
     candidate_model: ir.Model
     candidate: Runner
-    stream: Stream
+    stream: CarriedPairs
     draws: SharedDraws | None = None
 
     def trial(self, index: int) -> Trial:

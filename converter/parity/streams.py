@@ -32,7 +32,7 @@ _USES_OF_AN_INPUT = 1 << 10  # A rough count of the operations that each input n
 
 
 @dataclass(frozen=True)
-class Stream:
+class CarriedPairs:
     """The pairs that each model carries: its own state, and what is state in the other."""
 
     reference: Mapping[str, str]
@@ -42,11 +42,11 @@ class Stream:
         return bool(self.reference or self.candidate)
 
 
-def find_stream(interfaces: Interfaces, reference: ir.Model, candidate: ir.Model) -> Stream:
+def find_stream(interfaces: Interfaces, reference: ir.Model, candidate: ir.Model) -> CarriedPairs:
     ours, theirs = state_pairs(reference), state_pairs(candidate)
     forward = [_partners(interfaces.inputs), _partners(interfaces.outputs)]
     back = [{other: name for name, other in names.items()} for names in forward]
-    return Stream(_renamed(theirs, *back) | ours, _renamed(ours, *forward) | theirs)
+    return CarriedPairs(_renamed(theirs, *back) | ours, _renamed(ours, *forward) | theirs)
 
 
 def _partners(pairs: Pairs) -> dict[str, str]:
@@ -125,7 +125,7 @@ def _on_disk(like: Rows) -> Array:
         return np.memmap(file, like[:1].dtype, "w+", shape=like.shape)
 
 
-def as_steps(trials: Trials, stream: Stream, reference: ir.Model) -> Trials:
+def as_steps(trials: Trials, stream: CarriedPairs, reference: ir.Model) -> Trials:
     """The trials over and over, until there are enough steps for drift to show.
 
     Generated ones start from a state of zeros, and their numbers are shuffled for each step.
@@ -151,7 +151,7 @@ def as_steps(trials: Trials, stream: Stream, reference: ir.Model) -> Trials:
 
 
 def follow(
-    reference: Runner, stream: Stream, steps: Iterable[Trial], trials: Trials
+    reference: Runner, stream: CarriedPairs, steps: Iterable[Trial], trials: Trials
 ) -> Iterator[tuple[Trial, Tensors]]:
     """Each step with the reference's own state, and its outputs.
 

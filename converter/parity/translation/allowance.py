@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from normfold.converter.parity.translation.pairs import Pair
 from normfold.converter.parity.translation.slices import difference, slice_norms
-from normfold.converter.parity.translation.steps import Alter, Piece, Run, Step, is_float
+from normfold.converter.parity.translation.steps import Alter, NodeRun, Piece, Run, is_float
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import SMALLEST
@@ -100,7 +100,7 @@ class Allowance:
         sizes *= _BFLOAT_UNIT if brain else _HALF_UNIT
         return np.maximum(sizes, self.underflow, out=sizes)
 
-    def _bound(self, step: Step, arrays: list[Any]) -> tuple[list[Any], None]:
+    def _bound(self, step: NodeRun, arrays: list[Any]) -> tuple[list[Any], None]:
         """Makes a linear layer compute conv(|x|, max(|w|·2⁻¹¹, 2⁻²⁵)), and so for its bias."""
         active = self.candidate.activations
         if step.op not in (*LINEAR, "Add") or active.isdisjoint(step.inputs):
@@ -118,7 +118,7 @@ class Allowance:
         """Moves stored numbers up or down by their rounding error, and inputs by float32's."""
         stored = run is self.candidate
 
-        def moved(step: Step, value: ir.Value | None, array: Any) -> Any:
+        def moved(step: NodeRun, value: ir.Value | None, array: Any) -> Any:
             if value is None or not is_float(array):
                 return array
             if value in piece.sources:
@@ -130,7 +130,7 @@ class Allowance:
                 return np.asarray(array + self._rounding_error(array) * _signs(array, seed))
             return np.asarray(array + np.abs(array) * _SINGLE_UNIT * _signs(array, seed))
 
-        def alter(step: Step, arrays: list[Any]) -> tuple[list[Any], dict[str, float]]:
+        def alter(step: NodeRun, arrays: list[Any]) -> tuple[list[Any], dict[str, float]]:
             floats = {}
             if step.op == "Gather" and step.inputs[0] not in run.activations:
                 # A table may be most of the model, so only the rows that are read get moved.
@@ -145,7 +145,9 @@ class Allowance:
 
         return alter
 
-    def _fitted_to_half(self, step: Step, arrays: list[Any]) -> tuple[list[Any], dict[str, float]]:
+    def _fitted_to_half(
+        self, step: NodeRun, arrays: list[Any]
+    ) -> tuple[list[Any], dict[str, float]]:
         """Softens the reference's masks, and raises the epsilons that float16 would make zero.
 
         Any converter to float16 must, so an input on which this matters shows nothing against it.
@@ -182,7 +184,7 @@ def _is_one_layer(run: Run, piece: Piece) -> bool:
     )
 
 
-def _float_attributes(step: Step) -> dict[str, float]:
+def _float_attributes(step: NodeRun) -> dict[str, float]:
     attributes = step.node.attributes.values()
     return {a.name: a.as_float() for a in attributes if a.type == ir.AttributeType.FLOAT}
 

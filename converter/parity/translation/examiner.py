@@ -9,9 +9,9 @@ import onnx_ir as ir
 from normfold.converter.parity.comparison import Comparison
 from normfold.converter.parity.translation.inputs import Stimulus
 from normfold.converter.parity.translation.pairing import pair_tensors
-from normfold.converter.parity.translation.pairs import Pair, Pairs
+from normfold.converter.parity.translation.pairs import Pair, TensorPairs
 from normfold.converter.parity.translation.pieces import Pieces, Standard
-from normfold.converter.parity.translation.steps import Program, Run
+from normfold.converter.parity.translation.steps import Run, SteppedModel
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.walk import backward_slice, subgraphs
 
@@ -23,18 +23,21 @@ class CandidateError(NormfoldError):
 class Examiner:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison = c = comparison
-        self.reference, self.candidate = Program(c.reference.model), Program(c.candidate.model)
-        self.outputs: Pairs = {}
+        self.reference, self.candidate = (
+            SteppedModel(c.reference.model),
+            SteppedModel(c.candidate.model),
+        )
+        self.outputs: TensorPairs = {}
         for spec, other in c.interfaces.outputs:
             if other is not None:
                 value = self.reference.outputs[spec.name]
                 self.outputs[value] = Pair(value, self.candidate.outputs[other.name])
         self._standard = Standard(c.half, self._tolerances())
-        self._pairings: dict[Hashable, Pairs] = {}
+        self._pairings: dict[Hashable, TensorPairs] = {}
 
     @cached_property
-    def _rounded(self) -> Program:
-        return Program(self.comparison.candidate.model, rounding=True)
+    def _rounded(self) -> SteppedModel:
+        return SteppedModel(self.comparison.candidate.model, rounding=True)
 
     def pieces(self, stimulus: Stimulus, rounding: bool = False) -> Pieces:
         """Raises a NormfoldError where the reference does not run, or either cannot be opened."""

@@ -20,7 +20,7 @@ def node_operands(node: ir.Node) -> list[ir.Value | None]:
     return [*node.inputs, *dict.fromkeys(captured(node))]
 
 
-class Kernels:
+class NodeRunner:
     def __init__(self, model: ir.Model) -> None:
         self._opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
         self._forms: dict[ir.Node, tuple[onnx.NodeProto, list[str], bytes]] = {}

@@ -15,8 +15,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.translation.allowance import is_mask
-from normfold.converter.parity.translation.pairs import Pair, Pairs
-from normfold.converter.parity.translation.steps import Piece, Program, Run, is_numeric
+from normfold.converter.parity.translation.pairs import Pair, TensorPairs
+from normfold.converter.parity.translation.steps import Piece, Run, SteppedModel, is_numeric
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph import lineage
@@ -78,11 +78,11 @@ class _Match:
 class _Matcher:
     """Looks up tensors of the reference among those of one run of the candidate."""
 
-    def __init__(self, reference: Program, actual: Run) -> None:
+    def __init__(self, reference: SteppedModel, actual: Run) -> None:
         self.actual = actual
         self._by_size: dict[int, list[ir.Value]] = defaultdict(list)
         self._tables: dict[Shape, tuple[list[tuple[ir.Value, tuple[int, ...] | None]], Array]] = {}
-        self._namesakes: Pairs = {}
+        self._namesakes: TensorPairs = {}
         links = lineage.recorded(actual.program.model) or {}
         own_links = lineage.recorded(reference.model) or {}
         for value in actual.makers:
@@ -141,11 +141,13 @@ class _Matcher:
         return self._tables[shape]
 
 
-def pair_tensors(reference: Program, feeds: Tensors, actual: Run, outputs: Pairs) -> Pairs:
+def pair_tensors(
+    reference: SteppedModel, feeds: Tensors, actual: Run, outputs: TensorPairs
+) -> TensorPairs:
     """The `outputs`, and the inner pairs that a run of each model on the same input shows."""
     matcher = _Matcher(reference, actual)
-    pinned: Pairs = {}
-    pairs: Pairs = {}
+    pinned: TensorPairs = {}
+    pairs: TensorPairs = {}
     namesakes: list[Pair] = []
     for turn in range(_ROUNDS):
         try:
@@ -171,13 +173,17 @@ def pair_tensors(reference: Program, feeds: Tensors, actual: Run, outputs: Pairs
     return {pair.reference: pair for pair in namesakes if pair.candidate not in taken} | pairs
 
 
-def _chosen(pair: Pair, pairs: Pairs) -> bool:
+def _chosen(pair: Pair, pairs: TensorPairs) -> bool:
     chosen = pairs.get(pair.reference)
     return chosen is not None and (chosen.candidate, chosen.order) == (pair.candidate, pair.order)
 
 
 def _survey(
-    reference: Program, feeds: Tensors, matcher: _Matcher, forced: Pairs, fixed: Pairs
+    reference: SteppedModel,
+    feeds: Tensors,
+    matcher: _Matcher,
+    forced: TensorPairs,
+    fixed: TensorPairs,
 ) -> tuple[Run, list[_Match], dict[ir.Value, float]]:
     """Run the reference on the candidate's `forced` tensors: the matches, and how far the `fixed`
     pairs are apart."""
@@ -215,7 +221,7 @@ def _holds_mask(run: Run, value: ir.Value, array: Array, masked: set[ir.Value]) 
     return array.dtype.kind == "f"
 
 
-def _assign(run: Run, actual: Run, matches: list[_Match], fixed: Pairs) -> Pairs:
+def _assign(run: Run, actual: Run, matches: list[_Match], fixed: TensorPairs) -> TensorPairs:
     """The closest first. Other tools give a folded layer the name of its old output, so a namesake
     gives way to a tensor that is clearly closer."""
 
@@ -239,7 +245,7 @@ def _assign(run: Run, actual: Run, matches: list[_Match], fixed: Pairs) -> Pairs
 
 
 def _resume(
-    run: Run, matcher: _Matcher, forced: Pairs, pairs: Pairs, loose: list[ir.Value]
+    run: Run, matcher: _Matcher, forced: TensorPairs, pairs: TensorPairs, loose: list[ir.Value]
 ) -> Pair | None:
     """Past a gross difference no values agree. Find the first pair of tensors there such that,
     with one in place of the other, the next steps agree again."""

@@ -57,5 +57,5 @@ class Pair:
         return np.asarray(self.laid_out(candidate, own.shape), own.dtype, order="C")
 
 
-Pairs = dict[ir.Value, Pair]
+TensorPairs = dict[ir.Value, Pair]
 """By the reference's tensor."""

@@ -15,9 +15,15 @@ import onnx_ir as ir
 from normfold.converter.parity.metric import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 from normfold.converter.parity.translation.allowance import Allowance
 from normfold.converter.parity.translation.inputs import Stimulus
-from normfold.converter.parity.translation.pairs import Pair, Pairs
+from normfold.converter.parity.translation.pairs import Pair, TensorPairs
 from normfold.converter.parity.translation.slices import Gap, measure
-from normfold.converter.parity.translation.steps import Piece, Program, Run, is_float, is_numeric
+from normfold.converter.parity.translation.steps import (
+    Piece,
+    Run,
+    SteppedModel,
+    is_float,
+    is_numeric,
+)
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.float16 import LARGEST, SMALLEST
@@ -90,10 +96,15 @@ def _law(run: Run, value: ir.Value) -> tuple[object, ...]:
 
 class Pieces:
     def __init__(
-        self, reference: Program, actual: Run, pairs: Pairs, stimulus: Stimulus, standard: Standard
+        self,
+        reference: SteppedModel,
+        actual: Run,
+        pairs: TensorPairs,
+        stimulus: Stimulus,
+        standard: Standard,
     ) -> None:
         self.actual, self.stimulus, self.standard = actual, stimulus, standard
-        self.pairs: Pairs = {}
+        self.pairs: TensorPairs = {}
         """Those that hold on this input, in the reference's order."""
         self.misshapen: dict[ir.Value, tuple[int, ...]] = {}
         """The shape of each output whose counterpart is of another size."""

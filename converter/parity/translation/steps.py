@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from normfold.converter.parity.translation.kernels import Kernels, node_operands
+from normfold.converter.parity.translation.kernels import NodeRunner, node_operands
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.emulation import widen
 from normfold.runtime.graph.dtypes import dtypes
@@ -24,7 +24,7 @@ _KEPT_BYTES = 1 << 29  # Of one run's tensors. Beyond it fewer are kept, and so 
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class NodeRun:
     """A node as it ran. An If gives way to its arm, whose results it hands on as an Identity."""
 
     node: ir.Node
@@ -39,7 +39,7 @@ class Piece:
     """The steps that compute `result`, in order, and the activations that they start from."""
 
     result: ir.Value
-    steps: list[Step]
+    steps: list[NodeRun]
     sources: list[ir.Value]
 
     @property
@@ -55,7 +55,7 @@ class Piece:
 Visit = Callable[["Run", ir.Value, Array], Array]
 """Sees each tensor that a step makes, and returns what later steps are to read in its place."""
 
-Alter = Callable[[Step, list[Any]], tuple[list[Any], Mapping[str, float] | None]]
+Alter = Callable[[NodeRun, list[Any]], tuple[list[Any], Mapping[str, float] | None]]
 """Given a step and its operands, the operands and float attributes to run it with."""
 
 
@@ -67,7 +67,7 @@ def is_numeric(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
 
 
-class Program:
+class SteppedModel:
     """A model with float16 widened to float32; with `rounding`, each such result is rounded."""
 
     def __init__(self, model: ir.Model, rounding: bool = False) -> None:
@@ -90,7 +90,7 @@ class Program:
         self.branches = any(op(node) == "If" for node in nodes)
         self.entered: set[tuple[ir.Node, bool]] = set()
         """The arms that any run has taken, whether or not it got through them."""
-        self.kernels = Kernels(model)
+        self.kernels = NodeRunner(model)
         self._operands = {node: node_operands(node) for node in nodes}
         self._last_reader = {value: node for node in model.graph for value in reads(node)}
         self._constants: dict[ir.Value, Array | None] = {}
@@ -174,10 +174,10 @@ class Run:
     `arrays` holds the activations that were kept, and all else that was computed, such as shapes.
     """
 
-    program: Program
+    program: SteppedModel
     arrays: dict[ir.Value, Any] = field(default_factory=dict)
     activations: set[ir.Value] = field(default_factory=set)
-    makers: dict[ir.Value, Step] = field(default_factory=dict)
+    makers: dict[ir.Value, NodeRun] = field(default_factory=dict)
     arms: dict[ir.Node, bool] = field(default_factory=dict)
     drawn: list[ir.Value] = field(default_factory=list)
 
@@ -194,7 +194,7 @@ class Run:
         outputs: list[ir.Value],
         visit: Visit | None,
     ) -> None:
-        step = Step(node, kind, inputs, outputs, len(self.makers))
+        step = NodeRun(node, kind, inputs, outputs, len(self.makers))
         arrays = [self.read(value) for value in inputs]
         random = _is_random(step, arrays)
         active = random or (kind not in SIZE_READERS and not self.activations.isdisjoint(inputs))
@@ -209,7 +209,7 @@ class Run:
             self.arrays[value] = visit(self, value, array) if visit and is_numeric(array) else array
 
     def _compute(
-        self, step: Step, arrays: list[Any], floats: Mapping[str, float] | None = None
+        self, step: NodeRun, arrays: list[Any], floats: Mapping[str, float] | None = None
     ) -> list[Any]:
         if step.op == "Identity":
             return arrays
@@ -231,13 +231,13 @@ class Run:
             value = source
         return value
 
-    def active(self, piece: Piece) -> list[Step]:
+    def active(self, piece: Piece) -> list[NodeRun]:
         """The steps of a piece that work on activations, rather than prepare its constants."""
         return [step for step in piece.steps if not self.activations.isdisjoint(step.outputs)]
 
     def piece(self, result: ir.Value, cuts: Container[ir.Value]) -> Piece:
         """The piece that ends at a tensor, and reaches back to cuts, inputs and random draws."""
-        steps: set[Step] = set()
+        steps: set[NodeRun] = set()
         sources, seen, pending = [], {result}, [result]
         for value in pending:
             step = self.makers.get(value)
@@ -282,7 +282,7 @@ class Run:
                     yield value, array
 
 
-def _is_random(step: Step, arrays: list[Any]) -> bool:
+def _is_random(step: NodeRun, arrays: list[Any]) -> bool:
     if step.op == "Dropout":
         return len(arrays) > 2 and arrays[2] is not None and bool(arrays[2].item())
     if step.op in ("Loop", "Scan"):

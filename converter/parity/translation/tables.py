@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.parity.translation.pieces import Outcome, Pieces
-from normfold.converter.parity.translation.steps import Run, Step, is_numeric
+from normfold.converter.parity.translation.steps import NodeRun, Run, is_numeric
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 
@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 4096
 _MOST_LOOK_UPS = 4096  # Runs of one piece, where it takes only its own shape.
 
 
-def table_rows(run: Run, step: Step) -> int:
+def table_rows(run: Run, step: NodeRun) -> int:
     """The rows of the stored table in which a step looks up activations; 0 if it does not."""
     if (
         step.op != "Gather"
@@ -25,7 +25,7 @@ def table_rows(run: Run, step: Step) -> int:
     return int(run.read(step.inputs[0]).shape[step.node.attributes.get_int("axis", 0)])
 
 
-def look_up_all(pieces: Pieces, value: ir.Value, step: Step) -> tuple[Outcome, range] | None:
+def look_up_all(pieces: Pieces, value: ir.Value, step: NodeRun) -> tuple[Outcome, range] | None:
     """Judge the piece that ends at `value` on each row of the table that `step` reads.
 
     Returns an outcome and the rows that it is for: the first that disagree, or else all. Returns

@@ -15,7 +15,7 @@ from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, MemoryPool, s
 from normfold.runtime.layer.kernels.gpu.frameworks import ArrayLibrary, CuPy, Stream, Torch
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
 from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant
-from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece
+from normfold.runtime.layer.kernels.gpu.plan import THREADS, LaunchPiece
 from normfold.runtime.layer.kernels.gpu.sources import cuda_source
 from normfold.runtime.layer.kernels.host import host_view
 
@@ -151,7 +151,7 @@ class CudaKernels(GpuKernels):
         self,
         program: Variant,
         kernel: str,
-        piece: Piece,
+        piece: LaunchPiece,
         operands: Operands,
         vectors: Sequence[int],
         scalars: bytes,

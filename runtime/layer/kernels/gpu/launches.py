@@ -9,7 +9,13 @@ import numpy as np
 
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray
 from normfold.runtime.layer.kernels.gpu.memory import FLOAT32, GpuMemory, Operands, Variant
-from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece, TilePlan, divide_up, plan_tiles
+from normfold.runtime.layer.kernels.gpu.plan import (
+    THREADS,
+    LaunchPiece,
+    TilePlan,
+    divide_up,
+    plan_tiles,
+)
 from normfold.runtime.layer.kernels.optimizers import Adam, Optimizer
 from normfold.runtime.layer.kernels.protocol import (
     Averaging,
@@ -207,7 +213,9 @@ class GpuKernels(GpuMemory):
         scalars = _pack(_VECTOR_SCALARS, channels, *switches, *shares, *settings)
         # One block updates all channels, since one bad channel must stop the others.
         blocks = 1 if kernel == "update" else divide_up(channels, THREADS)
-        self._launch(_VECTORS, kernel, Piece(0, 0, blocks, b""), _NO_TENSORS, addresses, scalars)
+        self._launch(
+            _VECTORS, kernel, LaunchPiece(0, 0, blocks, b""), _NO_TENSORS, addresses, scalars
+        )
 
 
 def _sum_addresses(sums: Sums) -> tuple[int, int, int]:

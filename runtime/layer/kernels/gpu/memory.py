@@ -11,7 +11,7 @@ import numpy as np
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray
-from normfold.runtime.layer.kernels.gpu.plan import THREADS, Piece, divide_up
+from normfold.runtime.layer.kernels.gpu.plan import THREADS, LaunchPiece, divide_up
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
@@ -69,7 +69,7 @@ class GpuMemory(ABC):
         self,
         program: Variant,
         kernel: str,
-        piece: Piece,
+        piece: LaunchPiece,
         operands: Operands,
         vectors: Sequence[int],
         scalars: bytes,
@@ -123,7 +123,7 @@ class GpuMemory(ABC):
                 field for axis in [(1, 0, 0)] * (COPY_AXES - len(axes)) + axes for field in axis
             ]
             count = math.prod(part.shape)
-            piece = Piece(0, 0, divide_up(count, THREADS), _COPY.pack(*fields, count))
+            piece = LaunchPiece(0, 0, divide_up(count, THREADS), _COPY.pack(*fields, count))
             # The fourth address pads the three operands to the 16 bytes that WGSL aligns to.
             self._launch(program, "copy", piece, (part, None, into), (0,), b"")
         return target

@@ -34,7 +34,7 @@ MOST_ROUNDS = 256
 _WALK = struct.Struct("<9I")
 
 
-class Piece(NamedTuple):
+class LaunchPiece(NamedTuple):
     """One launch. `start` and `extent` are bytes of the tensor; `walk` goes to the kernel."""
 
     start: int
@@ -49,8 +49,8 @@ class TilePlan(NamedTuple):
     width: int
     grouped: bool
     chunks: int
-    pieces: tuple[Piece, ...]
-    merge: Piece
+    pieces: tuple[LaunchPiece, ...]
+    merge: LaunchPiece
 
 
 def divide_up(number: int, divisor: int) -> int:
@@ -83,11 +83,11 @@ def plan_tiles(layout: Layout, itemsize: int, widest: int, window: int, reducing
             launches.append(((start, extent, blocks), walk))
         chunks += divide_up(needed, rounds)
 
-    pieces = tuple(Piece(*launch, _WALK.pack(*walk, chunks)) for launch, walk in launches)
+    pieces = tuple(LaunchPiece(*launch, _WALK.pack(*walk, chunks)) for launch, walk in launches)
     merged = THREADS >> (min(chunks, THREADS) - 1).bit_length()  # A thread for each chunk.
     merging = _WALK.pack(channels, 0, 0, 0, 0, merged, 0, 0, chunks)
     return TilePlan(
-        width, group > 1, chunks, pieces, Piece(0, 0, divide_up(channels, merged), merging)
+        width, group > 1, chunks, pieces, LaunchPiece(0, 0, divide_up(channels, merged), merging)
     )
 
 

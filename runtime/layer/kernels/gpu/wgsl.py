@@ -16,7 +16,7 @@ from normfold.runtime.engines.gpu_adapter import find_adapter
 from normfold.runtime.layer.kernels.gpu.arrays import DeviceArray, Lease, size_class
 from normfold.runtime.layer.kernels.gpu.launches import GpuKernels
 from normfold.runtime.layer.kernels.gpu.memory import FLOAT16, FLOAT32, Operands, Variant
-from normfold.runtime.layer.kernels.gpu.plan import Piece, divide_up
+from normfold.runtime.layer.kernels.gpu.plan import LaunchPiece, divide_up
 from normfold.runtime.layer.kernels.gpu.sources import wgsl_source
 from normfold.runtime.layer.kernels.gpu.webgpu import ALIGNMENT, BufferRange, Recorder
 from normfold.runtime.layer.kernels.host import host_view
@@ -126,7 +126,7 @@ class WgslKernels(GpuKernels):
         self,
         program: Variant,
         kernel: str,
-        piece: Piece,
+        piece: LaunchPiece,
         operands: Operands,
         vectors: Sequence[int],
         scalars: bytes,
