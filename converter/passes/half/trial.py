@@ -25,7 +25,9 @@ from normfold.runtime.samples.batching import Batch, plan
 # Samples get room for unseen data where that is cheap. Real data is further from generated inputs,
 # so there room is worth more. Noise need only pass. Float32 nearly throughout is no repair.
 _ON_SAMPLES: Goals = ((0.5, 0.1), (0.9, 0.9))
-_ON_PROBES: Goals = ((0.5, 0.25), (0.7, 0.25), (0.25, 0.9), (0.5, 0.9), (0.9, 0.9))
+_ON_PROBES: Goals = ((0.5, 0.25), (0.7, 0.25), (0.5, 0.9), (0.9, 0.9))
+# A model that misses outright is touchy, and its worst real input can be several times as far off.
+_AFTER_A_MISS: Goals = ((0.15, 0.6), (0.25, 0.9), (0.5, 0.9), (0.9, 0.9))
 _ON_NOISE: Goals = ((0.95, 0.9),)
 
 _TINY, _TINY_RUNS = 1e6, 64  # A model of so few operations has few numbers a run, so it needs many.
@@ -85,6 +87,8 @@ class _Trial:
         saved = partial(self._build, True)
         if goals is _ON_NOISE and rehearsal.worst(saved(()))[0] > _ON_NOISE[0][0]:
             rehearsal.allow_for_touchiness()
+        if goals is _ON_PROBES and rehearsal.worst(saved(()))[0] > 1:
+            goals = _AFTER_A_MISS
         nodes = [
             node
             for node in self._model.graph
