@@ -195,11 +195,12 @@ def test_a_tally_keeps_nothing_of_later_samples():
     assert sizes[2] <= sizes[0] + 16
 
 
-def test_a_given_limit_holds_for_its_output_and_is_never_raised(tmp_path):
+def test_a_given_limit_holds_for_its_output_and_is_never_raised(tmp_path, monkeypatch):
     text = "(float[1,8] x) => (float[1,8] a, float[1,8] b) { a = Mul(x, k)  b = Mul(x, k) }"
     files = [saved(tmp_path / f"{k}.onnx", text, k=k) for k in (1.0, 1.05)]
     outputs = precision(*files, X[:, 0, 0, :8], {"a": 0.1, "": 0.01}).outputs
     assert [(o.passed, o.tolerance) for o in outputs] == [(True, 0.1), (False, 0.01)]
+    monkeypatch.setattr("normfold.converter.passes.half.narrow.mend_rounding", lambda *_: ({}, []))
     touchy = verdict_cases.saved(verdict_cases.touchy_on_noise, tmp_path)[:2]
     for name in ("", "y"):
         assert precision(*touchy, tolerances={name: 0.02}).answer == "failed"
