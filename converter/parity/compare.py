@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from normfold.converter.parity.comparison import Comparison, Subject
 from normfold.converter.parity.detections import before_suppression, check_detections, check_stage
-from normfold.converter.parity.float_activations import with_float_activations
 from normfold.converter.parity.interface_check import check_interface
 from normfold.converter.parity.output_pairing import pair_by_value
 from normfold.converter.parity.precision import check_precision
+from normfold.converter.parity.quantised import with_float_arithmetic
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation.check import check_translation
 from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
@@ -19,7 +19,7 @@ _OPAQUE = Finding(
 
 
 def compare(c: Comparison) -> Parity:
-    c, notes = with_float_activations(c)
+    c, notes = with_float_arithmetic(c)
     whole, c = c.candidate, pair_by_value(before_suppression(c))
     precision = check_detections(c, whole.session, check_precision(c))
     opaque = opaque_contents(c.candidate.model) is not None

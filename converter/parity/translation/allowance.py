@@ -22,6 +22,10 @@ _SINGLE_UNIT = 2.0**-21  # Eight roundings of float32: those of folding, and of 
 # average. Three times the largest of 16 is then passed by chance in one slice of ten million.
 _TRIALS, _MARGIN = 16, 3.0
 
+# Any rounding can tip a number over to the next code. Trials show how many do where that is
+# common, but may see none where it is rare. This is the norm of four such steps.
+_TIPPED_STEPS = 2.0
+
 _MASK = 1e4  # What converters put for a mask that float16 cannot hold.
 _PASS_BOUND = SELECTIONS | {"Cast", "Concat"}
 _EXACT_OPERANDS = ("Equal", "OneHot", "Range", "Resize", "Upsample")
@@ -64,6 +68,8 @@ class Allowance:
         expected = self.reference.replay(self.piece, ours)
         if any(step.op in _ROUGH for step in (*self.piece.steps, *self.twin.steps)):
             fixed = fixed + slice_norms(np.full(self.shape, _SINGLE_UNIT))
+        if step := _quantisation_step(self.reference, self.piece):
+            fixed = fixed + step * _TIPPED_STEPS
 
         def moved_candidate(alter: Alter) -> Array:
             moved = difference(self.candidate.replay(self.twin, theirs, alter), seen)
@@ -182,6 +188,16 @@ def _is_one_layer(run: Run, piece: Piece) -> bool:
         )
         and not any(step.op == "Concat" for step in active if step.position > work[0].position)
     )
+
+
+def _quantisation_step(run: Run, piece: Piece) -> float:
+    """The distance between codes, if a piece ends by rounding to them; else 0."""
+    work = [step for step in run.active(piece) if step.op not in SELECTIONS]
+    size = 1.0
+    if work and work[-1].op == "DequantizeLinear":
+        size = float(np.abs(run.read(work.pop().inputs[1])).max())
+    kind = work[-1].node.op_type if work else ""
+    return size if kind in ("QuantizeLinear", "QGemm") or kind.startswith("QLinear") else 0.0
 
 
 def _float_attributes(step: NodeRun) -> dict[str, float]:

@@ -88,7 +88,10 @@ class Outcome:
 
 def _law(run: Run, value: ir.Value) -> tuple[object, ...]:
     """The distribution that a random tensor is drawn from, as far as the node's form tells it."""
-    step = run.makers[value]
+    step = run.makers.get(run.root(value), run.makers[value])
+    if step.op == "Less" and (drawn := step.inputs[0]) is not None and drawn in run.drawn:
+        kind, *numbers = _law(run, drawn)  # A uniform draw below a chance spells Bernoulli.
+        return "Bernoulli" if kind == "RandomUniform" else step.op, *numbers
     defaults = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
     settings = (step.node.attributes.get_float(name, usual) for name, usual in defaults.items())
     return step.op.removesuffix("Like"), *(f"{number:.2g}" for number in settings)

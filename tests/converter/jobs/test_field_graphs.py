@@ -6,6 +6,7 @@ import pytest
 from written_packages import emulate, noise, oracle, with_weights
 
 import normfold
+from normfold.runtime.formats.coreml.read import read_coreml
 
 PICTURE = (1, 3, 16, 16)
 SIDE = normfold.SizeRange(16, 64)
@@ -120,3 +121,20 @@ def test_it_converts_and_holds_on_unseen_samples(tmp_path, name, with_samples):
         (got,), (want,) = emulate(output, feeds), oracle(proto, feeds)
         assert got.shape == want.shape
         assert np.linalg.norm(got - want) < 2e-2 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "r = RandomNormal<shape=[1,8], scale=0.3>()  y = Add(m, r)",
+        "p = Sigmoid(m)  y = Bernoulli(p)",
+        "i = Multinomial<sample_size=8>(m)  y = Cast<to=1>(i)",
+    ],
+)
+def test_drawing_is_not_mistaken_for_a_fault_or_for_rounding(tmp_path, draw):
+    text = f"(float[1,16] x) => (float[1,8] y) {{ m = MatMul(x, w)  {draw} }}"
+    onnx.save(with_weights(text, w=weights(16, 8)), tmp_path / "m.onnx")
+    output, samples = tmp_path / "m.mlpackage", {"x": noise(1, 16)}
+    report = normfold.convert(tmp_path / "m.onnx", output, inputs=samples)
+    assert report.outputs[0].parity.passed and not report.warnings
+    assert all("seed" not in node.attributes for node in read_coreml(output).graph)

@@ -61,7 +61,8 @@ def test_static_quantisation_converts(tmp_path, form, per_channel, minimum_os):
         activation_type=quantization.QuantType.QUInt8, reduce_range=True,
     )  # fmt: skip
     options = normfold.CoreMLOptions(minimum_os=minimum_os)
-    normfold.convert(source, output, coreml=options, check=False)
+    (report,) = normfold.convert(source, output, coreml=options).outputs
+    assert report.parity.questions["translation"] == "passed"
     assert op_types(output).count(STORED) == 4  # Three layers, and what is added to the last.
     feeds = {"x": noise(*SHAPE, seed=20)}
     for got, want in zip(emulate(output, feeds), oracle(onnx.load(source), feeds), strict=True):
@@ -133,3 +134,32 @@ def test_fused_dynamic_ops_convert(tmp_path, kind):
     assert kind in {node.op_type for node in onnx.load(source).graph.node}
     assert normfold.convert(source, output).outputs[0].parity.passed
     assert error(emulate(output, {"x": x})[0], oracle(onnx.load(source), {"x": x})[0]) < 2e-2
+
+
+def test_sums_that_wrap_around_in_the_source_are_not_reproduced(tmp_path):
+    """The second channel is dead, and its bias is the lowest that fits."""
+    proto = with_weights(
+        """(float[1,3,4,4] x) => (float[1,2,4,4] y) {
+            q = QuantizeLinear(x, step, zero)
+            c = QLinearConv(q, step, zero, w, fine, none, step, zero, b)
+            y = DequantizeLinear(c, step, zero)
+        }""",
+        step=np.float32(0.03), zero=np.uint8(128), fine=np.float32([0.01, 1e-8]),
+        w=np.full((2, 3, 1, 1), 30, np.int8), none=np.int8([0, 0]), b=np.int32([5, 9 - 2**31]),
+    )  # fmt: skip
+    onnx.save(proto, tmp_path / "m.onnx")
+    output = tmp_path / "m.mlpackage"
+    parity = normfold.convert(tmp_path / "m.onnx", output).outputs[0].parity
+    assert any("wrap around" in note for note in parity.notes)
+    feeds = {"x": noise(1, 3, 4, 4)}
+    assert oracle(proto, feeds)[0][0, 1].max() > 0 > emulate(output, feeds)[0][0, 1].max()
+
+
+@pytest.mark.parametrize("spoilt", [{"zero": np.uint8(127)}, {"step": np.float32(0.0306)}])
+def test_codes_on_another_grid_fail(tmp_path, spoilt):
+    text = "(float[1,3,9,9] x) => (uint8[1,3,9,9] y) { y = QuantizeLinear(x, step, zero) }"
+    grid = {"step": np.float32(0.03), "zero": np.uint8(128)}
+    onnx.save(with_weights(text, **grid), tmp_path / "a.onnx")
+    onnx.save(with_weights(text, **grid | spoilt), tmp_path / "b.onnx")
+    parity = normfold.verify(tmp_path / "a.onnx", tmp_path / "b.onnx")
+    assert parity.questions["translation"] == "failed"
