@@ -12,7 +12,10 @@ _EXAMPLES = 3
 
 
 def refuse_nodes(
-    title: str, nodes: Iterable[ir.Node], obstacle: Callable[[ir.Node], str | None]
+    title: str,
+    nodes: Iterable[ir.Node],
+    obstacle: Callable[[ir.Node], str | None],
+    advice: str = "",
 ) -> None:
     """Raise one error that lists every node with an obstacle, by op. `title` names the format."""
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -28,6 +31,7 @@ def refuse_nodes(
     raise NormfoldError(
         f"Cannot write these nodes to {title}:\n" + "\n".join(lines) + "\n"
         "Convert to .onnx, which keeps them as they are, or export the network without them."
+        + advice
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from normfold.converter.passes.canonical import loops
+from normfold.converter.passes.canonical import lists, loops
 from normfold.converter.passes.canonical.constants import evaluate
 from normfold.converter.passes.canonical.fused import FUSED
 from normfold.converter.passes.canonical.opsets import upgrade
@@ -99,6 +99,8 @@ class Sweep:
         loops.shape_results(node, steps)
         if steps is not None and loops.is_short(node, steps) and affords(steps):
             self._rewrite(node, lambda loop: loops.unroll(loop, steps))
+        elif (slot := lists.appended_list(node)) is not None:
+            self._rewrite(node, lambda loop: lists.stack_list(loop, slot))
 
     def _rewrite(self, node: ir.Node, edit: Callable[[ir.Node], None]) -> None:
         """Visit the new nodes in order: by need, a long chain of them would recurse too deep."""

@@ -1,7 +1,5 @@
 """What a graph holds that Core ML cannot, as far as that shows without building the program."""
 
-from collections import defaultdict
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -10,33 +8,18 @@ from normfold.converter.targets.coreml.control_flow import CONTROL_FLOW
 from normfold.converter.targets.coreml.lowerings import LOWERINGS, Lowering
 from normfold.converter.targets.coreml.mil import MAX_RANK, Unsupported, held_as
 from normfold.converter.targets.coreml.ranks import RULES
-from normfold.runtime.base.errors import NormfoldError
+from normfold.converter.targets.refusals import refuse_nodes
 from normfold.runtime.graph.ops import COMPARISONS
-from normfold.runtime.graph.values import constant, is_constant, label
+from normfold.runtime.graph.values import constant, is_constant
 
 # These give the same result when a constant beyond 32 bits is clamped.
 _TAKE_CLAMPED = COMPARISONS | {"Clip", "Max", "Min", "NonMaxSuppression", "Slice", "Loop"}
-_EXAMPLES = 3
 
 
 def check_support(graph: ir.Graph) -> None:
     """Refuse a graph with one message that lists every node that cannot be written."""
-    found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in graph.all_nodes():
-        if (obstacle := _obstacle(node)) is not None:
-            op = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
-            found[op, obstacle].append(f"'{label(node)}'")
-    if not found:
-        return
-    lines = []
-    for (op, obstacle), names in sorted(found.items()):
-        more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-        lines.append(f"  {op} ({', '.join(names[:_EXAMPLES])}{more}): {obstacle}")
     pin = " Or freeze an input that is only a setting with --pin." * (len(graph.inputs) > 1)
-    raise NormfoldError(
-        "Cannot write these nodes to Core ML:\n" + "\n".join(lines) + "\n"
-        "Convert to .onnx, which keeps them as they are, or export the network without them." + pin
-    )
+    refuse_nodes("Core ML", graph.all_nodes(), _obstacle, pin)
 
 
 def input_name(op: str, slot: int) -> str:

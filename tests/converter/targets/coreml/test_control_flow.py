@@ -1,9 +1,10 @@
 """If, Loop and Scan: decided, unrolled or written, and judged by ONNX Runtime on the source."""
 
 import numpy as np
+import onnx
 import pytest
 from small_models import oracle, relative_error, save_text
-from written_packages import noise, op_types
+from written_packages import noise, op_types, write
 
 import normfold
 from normfold import CoreMLOptions, NormfoldError, SizeRange
@@ -202,3 +203,24 @@ def test_an_arm_that_cannot_run_is_refused_until_it_is_pinned_away(tmp_path):
         normfold.convert(source, package, shape=(1, 8))
     normfold.convert(source, package, shape=(1, 8), pin={"wide": True})
     assert "cond" not in op_types(package)
+
+
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_lists_that_a_loop_appends_to_become_its_rows(tmp_path, new_axis):
+    text = f"""(float[2,3] x, int64 n) => (float[2,3] last, float[] y, float[] z)
+    <bool go = {{1}}> {{
+        none = SequenceEmpty<dtype=1>()
+        some, last, others = Loop(n, go, none, x, none) <body = b (
+            int64 i, bool more, seq(float) a, float[2,3] h, seq(float) c
+        ) => (bool again, seq(float) a2, float[2,3] next, seq(float) c2) {{
+            again = Identity(more)
+            next = Cos(h)
+            a2 = SequenceInsert(a, next)
+            c2 = SequenceInsert(c, h)
+        }}>
+        y = ConcatFromSequence<axis=-1, new_axis={new_axis}>(some)
+        z = ConcatFromSequence<axis=0, new_axis={new_axis}>(others)
+    }}"""
+    source, package = save_text(tmp_path / "m.onnx", text), tmp_path / "m.mlpackage"
+    write(onnx.load(source), package)
+    assert_agrees(source, package, counts(2, 3, values=(1, 4)), 1e-5)
