@@ -82,7 +82,7 @@ def command(model: Path, shape: dict[str, tuple[int, ...]], trust: bool, as_json
 
 
 def _remarks(spec: "TensorSpec") -> str:
-    from normfold.converter.parity.pixels import describe_preprocessing
+    from normfold.runtime.samples.pixels import describe_preprocessing
 
     image = "" if spec.image is None else f", image ({describe_preprocessing(spec.image)})"
     if (recipe := spec.recipe) is not None and recipe.resize is not None:

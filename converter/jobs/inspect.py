@@ -6,13 +6,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from normfold.converter.parity.preprocessing import Fit, usual_fits
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.fold.fold import fold
 from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
 from normfold.runtime.engines.coreml.placement import Placement, forecast_placement
+from normfold.runtime.engines.first_norms import Fit, usual_fits
 from normfold.runtime.engines.table import engine_for
 from normfold.runtime.formats.coreml.faults import DeviceFault, device_faults
 from normfold.runtime.formats.table import format_of

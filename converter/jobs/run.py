@@ -14,10 +14,10 @@ import numpy as np
 from normfold.converter.jobs.detections import Detection, check_drawable, drawn, list_detections
 from normfold.converter.jobs.pictures import Album, class_numbers, output_pictures
 from normfold.converter.pipeline.outputs import files_read
-from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import check_output, staged
 from normfold.runtime.base.types import Array, Progress, Tensors
+from normfold.runtime.engines.preprocessing import check_image_files
 from normfold.runtime.engines.session import plan_runs, stream, take_samples
 from normfold.runtime.engines.table import engine_for, load_for_use
 from normfold.runtime.formats.table import read_model

@@ -16,7 +16,7 @@ from normfold.converter.pipeline.naming import name_as_asked
 from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
 from normfold.converter.pipeline.passes import prepare
 from normfold.converter.pipeline.pins import pin_as_asked
-from normfold.converter.pipeline.preprocessing import check_image_files, check_image_inputs
+from normfold.converter.pipeline.preprocessing import check_image_inputs
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.pipeline.results import results_as_asked
 from normfold.converter.pipeline.settings import Settings
@@ -26,6 +26,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner
+from normfold.runtime.engines.preprocessing import check_image_files
 from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype, uses_half
 from normfold.runtime.graph.interface import class_names, input_specs

@@ -21,13 +21,13 @@ from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.streams import read_inputs
 from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.pins import pin_as_recorded
-from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.converter.pipeline.results import results_as_recorded
 from normfold.converter.sources.options import ImportOptions
 from normfold.converter.sources.source import open_source
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Progress
+from normfold.runtime.engines.preprocessing import check_image_files
 from normfold.runtime.engines.session import take_samples
 from normfold.runtime.engines.stateful import carrying
 from normfold.runtime.graph.shapes import ShapeArgument, as_shapes, resolve_shapes

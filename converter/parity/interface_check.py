@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 
 from normfold.converter.parity.comparison import Comparison
 from normfold.converter.parity.metric import squeezed
-from normfold.converter.parity.pixels import (
-    describe_preprocessing,
-    pixel_misfit,
-    same_preprocessing,
-    some_pictures,
-)
-from normfold.converter.parity.preprocessing import ask_norms
 from normfold.converter.parity.results import Answer, Finding
 from normfold.runtime.base.types import Array
+from normfold.runtime.engines.first_norms import ask_norms
 from normfold.runtime.engines.session import Session
 from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.graph.pins import describe_pins, recorded_pins
 from normfold.runtime.graph.shape_limits import input_limits, shape_limits
 from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.values import is_read
+from normfold.runtime.samples.pixels import (
+    describe_preprocessing,
+    pixel_misfit,
+    same_preprocessing,
+    some_pictures,
+)
 
 Remark = tuple[Answer, str]
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import as_pixels, image_spec, preprocessed
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Rows, Samples, Tensors
 from normfold.runtime.graph.interface import ImageSpec, TensorSpec, input_specs, output_specs
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.pixels import as_pixels, image_spec, preprocessed
 from normfold.runtime.samples.read import SampleSource, are_pictures, read_samples
 from normfold.runtime.samples.rows import LazyRows
 

@@ -7,24 +7,21 @@ import onnx_ir as ir
 
 from normfold.converter.parity.comparison import as_reference, resolve_tolerances
 from normfold.converter.parity.interfaces import match_interfaces
-from normfold.converter.parity.pixels import pixel_misfit, some_pictures
 from normfold.converter.parity.streams import read_inputs, with_states
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.pipeline.check import check_saved
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.passes import prepare, transform_and_write
-from normfold.converter.pipeline.preprocessing import (
-    check_image_files,
-    check_image_inputs,
-    image_flags,
-)
+from normfold.converter.pipeline.preprocessing import check_image_inputs, image_flags
 from normfold.converter.pipeline.reports import ConversionReport
 from normfold.converter.pipeline.results import results_as_asked
 from normfold.converter.sources.source import Source
 from normfold.runtime.base.files import staged_together
 from normfold.runtime.base.types import Progress, Samples
+from normfold.runtime.engines.preprocessing import check_image_files
 from normfold.runtime.graph.interface import output_specs
 from normfold.runtime.graph.shapes import as_shapes
+from normfold.runtime.samples.pixels import pixel_misfit, some_pictures
 from normfold.runtime.samples.read import SampleSource
 
 

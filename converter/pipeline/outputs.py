@@ -71,7 +71,7 @@ def plan_outputs(
     """`source` is the model as it was read, and `read` is from `files_read`."""
     targets = [target_for(path) for path in paths]
     for target in targets:
-        target.check_options(settings.app)
+        target.check_options(settings.app, bool(settings.image_outputs))
     if settings.app != CoreMLOptions() and not any(target.takes_options for target in targets):
         raise NormfoldError("Core ML options were given, but no output is an .mlpackage.")
     settings = replace(settings, coreml=with_image_input(settings.app, source, settings.images))

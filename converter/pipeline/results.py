@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import image_spec, picture_channels, preprocessed
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.results import (
     ResultSteps,
@@ -33,6 +32,7 @@ from normfold.runtime.graph.shapes import as_shapes
 from normfold.runtime.graph.values import maker, op
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.photos import photo_like
+from normfold.runtime.samples.pixels import image_spec, picture_channels, preprocessed
 
 _USUAL_RANGES = ((0, 1), (-1, 1), (0, 255))
 _SQUASHED = {"Sigmoid": (0, 1), "HardSigmoid": (0, 1), "Tanh": (-1, 1)}

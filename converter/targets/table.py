@@ -20,7 +20,8 @@ class Target:
     """A target `for_apps` is float16 unless told otherwise, and always has its norms folded.
 
     One that `takes_options` is written as `CoreMLOptions` say. `check_options` refuses those that
-    must not be passed over in silence, even where another output takes them.
+    must not be passed over in silence, even where another output takes them; it is also told
+    whether image outputs were asked for.
 
     `prepare` fits a model to the format or refuses it, and returns notes for the user. `write`
     takes the path of the draft, then that of the output. `own_files` lists the parts of an earlier
@@ -37,7 +38,7 @@ class Target:
     write: Callable[[ir.Model, Path, Path, CoreMLOptions], None]
     own_files: Callable[[Path], list[Path]]
     takes_options: bool = False
-    check_options: Callable[[CoreMLOptions], None] = lambda options: None
+    check_options: Callable[[CoreMLOptions, bool], None] = lambda options, image_outputs: None
     after_narrowing: Callable[[ir.Model, HalfReport], None] = lambda model, report: None
 
 

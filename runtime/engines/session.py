@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -76,6 +76,7 @@ class Session:
     state: dict[str, Array] = field(default_factory=dict, compare=False)
     _states: Sequence[TensorSpec] = ()
     _pins: Mapping[str, Pin] = field(default_factory=dict)
+    _check_images: Callable[[Samples, ImageOptions], None] | None = None
 
     def reset(self) -> None:
         """Set the state to zeros, as for a new stream. A model without state has nothing to do."""
@@ -89,12 +90,15 @@ class Session:
     ) -> dict[str, Array]:
         """Outputs by name. Samples are stacked on the batch axis, whatever size the model fixes.
 
-        An input may also be a PIL image or a list of them, which `images` describes.
+        An input may also be a PIL image or a list of them, which `images` describes. Without its
+        scaling, 0 to 1 is used, unless the network's norms contradict that.
         """
         if progress is None and images is None and type(inputs) is dict and self._takes(inputs):
             return self._execute(inputs)
-        runs = plan_runs(self, take_samples(self, inputs, images))
-        results = list(stream(self, runs, progress))
+        samples = take_samples(self, inputs, images)
+        if self._check_images is not None:
+            self._check_images(samples, images or ImageOptions())
+        results = list(stream(self, plan_runs(self, samples), progress))
         if len(results) == 1:
             return results[0]
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}

@@ -13,7 +13,9 @@ from normfold.runtime.base.files import StrPath
 from normfold.runtime.engines import coreai, detector, onnx_engine
 from normfold.runtime.engines.coreml import engine as coreml_engine
 from normfold.runtime.engines.coreml.placement import Placement, saved_placement
+from normfold.runtime.engines.first_norms import has_norms
 from normfold.runtime.engines.overflow import refusing_overflow
+from normfold.runtime.engines.preprocessing import default_check
 from normfold.runtime.engines.session import Session
 from normfold.runtime.engines.stateful import carrying
 from normfold.runtime.formats.table import format_of, read_model
@@ -67,10 +69,12 @@ def load(path: StrPath, device: str = "auto", *, threads: int = 0) -> Session:
 
 
 def load_for_use(engine: Engine, path: Path, model: ir.Model, device: str, threads: int) -> Session:
-    """A session that refuses to return what float16's overflow has spoilt."""
-    session = engine.load(path, model, device, threads)
+    """A session that refuses to return what float16's overflow or a wrong default has spoilt."""
+    session, read = engine.load(path, model, device, threads), partial(read_model, path.resolve())
+    if has_norms(model):
+        session = replace(session, _check_images=default_check(read))
     if session.half:
-        read, ranges = partial(read_model, path.resolve()), safe_inputs(model) or {}
+        ranges = safe_inputs(model) or {}
         execute = refusing_overflow(session._execute, ranges, read, on_device=not session.emulated)
         session = replace(session, _execute=execute)
     return carrying(session, model) if engine.keeps_state else session

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import picture_channels
 from normfold.converter.passes.half.bounds import holds_epsilon
 from normfold.converter.passes.half.chains import computed_floats, scalar, upstream
 from normfold.converter.passes.half.channel_maps import scaled_slots
@@ -27,6 +26,7 @@ from normfold.runtime.graph.linear import read_linear
 from normfold.runtime.graph.norms import read_epsilon
 from normfold.runtime.graph.source_names import source_name
 from normfold.runtime.graph.values import constant, op, operand, operands
+from normfold.runtime.samples.pixels import picture_channels
 
 _SOUND, _BYTES = 32768.0, 255.0
 _MOST_LAYERS = 3  # A filter, a transform and a bank of bands. More than that is a network.

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import image_spec, picture_channels, preprocessed
-from normfold.converter.parity.preprocessing import USUAL, usual_fits
 from normfold.converter.passes.half.input_uses import InputUses, input_uses
 from normfold.converter.passes.half.measure import as_single
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Runner, Tensors
+from normfold.runtime.engines.first_norms import USUAL, usual_fits
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.interface import TensorSpec, describe, input_specs
 from normfold.runtime.graph.shapes import Shapes, with_sizes
@@ -20,6 +19,7 @@ from normfold.runtime.graph.values import constant
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.generated import generate
 from normfold.runtime.samples.photos import photo_like
+from normfold.runtime.samples.pixels import image_spec, picture_channels, preprocessed
 
 Feeds = dict[str, Array]
 

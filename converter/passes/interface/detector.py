@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import preprocessed
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.half.operands import _CHOSEN
 from normfold.converter.passes.interface.decoding import (
@@ -26,6 +25,7 @@ from normfold.runtime.graph.values import extent, maker, op, operands, sizes
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.photos import photo_like
+from normfold.runtime.samples.pixels import preprocessed
 
 # After an ML Program, Core ML's suppression has been seen to return wrong boxes at many counts of
 # classes (coremltools issues 2158 and 2445). Multiples of 80 are known to work on devices.

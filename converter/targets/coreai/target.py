@@ -26,13 +26,14 @@ _HONOURED: frozenset[str] = frozenset()
 _NARROWED = {"int64": "int32", "uint64": "uint32"}
 
 
-def check_options(options: CoreMLOptions) -> None:
+def check_options(options: CoreMLOptions, image_outputs: bool) -> None:
     default = CoreMLOptions()
     flags = [
         f"--{_FLAGS.get(name, name).replace('_', '-')}"
         for name in (field.name for field in fields(options))
         if name not in _HONOURED and getattr(options, name) != getattr(default, name)
     ]
+    flags += ["--image-output"] if image_outputs else []
     if flags:
         raise NormfoldError(
             f"An .aimodel cannot honour {' or '.join(flags)}. Leave "
@@ -90,6 +91,10 @@ def write(model: ir.Model, draft: Path, destination: Path, options: CoreMLOption
     metadata = AIModelAssetMetadata()
     for key, text in (model.metadata_props | facts).items():
         metadata.set_custom(key, text)
+        if (field := key.lower().removeprefix("model_")) in ("author", "license"):
+            setattr(metadata, field, text)
+    if description := model.doc_string or model.graph.doc_string:
+        metadata.model_description = description
     program = _lower(model)
     try:
         program.save_asset(saved := draft.with_suffix(".aimodel"), metadata)  # No other case does.

@@ -55,7 +55,7 @@ def read_aimodel(path: Path) -> ir.Model:
     half = narrowed or not {"Float16", "BFloat16"}.isdisjoint(found["computed"])
     contents = Contents(dict(found["ops"]), sum(count for _, count in found["stored"]), half)
     model = opaque_model(inputs, outputs, contents)
-    model.graph.name = name
+    model.graph.name, model.doc_string = name, found["description"] or None
     model.metadata_props.update(texts)
     return model
 

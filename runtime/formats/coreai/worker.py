@@ -30,6 +30,7 @@ class _Asset:
             "stored": summary.storage_types,
             "computed": summary.compute_types,
             "metadata": asset.metadata.creator_defined_metadata,
+            "description": asset.metadata.model_description,
         }
 
     async def has_devices(self) -> bool:

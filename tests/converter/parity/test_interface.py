@@ -130,6 +130,18 @@ def test_a_default_that_the_norms_contradict_is_refused(run, face, line):
     assert not list(Path().glob("o.*"))
 
 
+def test_a_session_asks_the_norms_before_it_scales_an_image_by_default(face):
+    pixels = photo_like(1, 3, 240, 320, seed=1).round()
+    picture = Image.fromarray(np.uint8(pixels[0].transpose(1, 2, 0)))
+    session = normfold.load(face)
+    for _ in range(2):
+        with pytest.raises(normfold.NormfoldError, match=r"--mean 0\.5 --std 0\.5"):
+            session.run(picture)
+    told = session.run(picture, images=normfold.ImageOptions(mean=(0.5,), std=(0.5,)))
+    np.testing.assert_allclose(told["scores"], session.run(pixels / 127.5 - 1)["scores"], atol=1e-4)
+    assert normfold.load("fashion.onnx").run(picture)["logits"].shape == (1, 10)
+
+
 def test_flags_stand_unless_far_off(run, face):
     result = run("convert face.onnx -o o.mlpackage --image --scale 1/255")
     assert result.exit_code == 0 and "contradict" in result.stderr

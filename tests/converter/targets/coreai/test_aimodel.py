@@ -172,6 +172,7 @@ def test_what_it_cannot_hold_is_refused_by_name(text, message, tmp_path, no_slow
     "flags",
     [
         "--image",
+        "--image-output logits",
         "--minimum-os iOS18",
         "--range 1..4,1,28,28",
         "--enumerate 1,1,28,28 --enumerate 2,1,28,28",
@@ -186,6 +187,20 @@ def test_flags_for_packages_are_refused_even_beside_one(
 
     assert result.exit_code == 2
     assert f"cannot honour {flags.split()[0]}." in result.stderr
+
+
+def test_it_takes_names_metadata_and_softmax(converted, cli, tmp_path):
+    from coreai.authoring import AIModelAsset
+
+    source, asset, x = converted[0], tmp_path / "out.aimodel", noise(1, 4, 10, 10)
+    flags = "--softmax --rename x=pixels --rename y=shares --meta author=Ada --meta description=Net"
+
+    assert cli("convert", source, "-o", asset, *flags.split()).exit_code == 0
+
+    raised, shares = np.exp(oracle(source, {"x": x})["y"]), apple_outputs(asset, {"pixels": x})[0]
+    assert relative_error(shares["shares"], raised / raised.sum(1, keepdims=True)) < 5e-3
+    metadata = AIModelAsset.load(str(asset)).metadata
+    assert (metadata.author, metadata.model_description) == ("Ada", "Net")
 
 
 def test_every_option_for_packages_is_refused(fashion, tmp_path, no_slow_work):

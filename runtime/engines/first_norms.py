@@ -10,13 +10,6 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.pixels import (
-    PICTURES,
-    as_pixels,
-    image_spec,
-    picture_channels,
-    preprocessed,
-)
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Runner
 from normfold.runtime.engines.ort import exact_runner
@@ -28,6 +21,13 @@ from normfold.runtime.samples.batching import fixed_rows
 from normfold.runtime.samples.fitting import channel_axis
 from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.photos import IMAGENET_MEAN, IMAGENET_STD, photo_like
+from normfold.runtime.samples.pixels import (
+    PICTURES,
+    as_pixels,
+    image_spec,
+    picture_channels,
+    preprocessed,
+)
 
 _FREE_SIDE = 128  # A multiple of any usual stride.
 
@@ -191,10 +191,14 @@ def usual_fits(model: ir.Model, name: str) -> list[Fit] | None:
         return None
 
 
+def has_norms(model: ir.Model) -> bool:
+    return any(op(node) == "BatchNormalization" for node in model.graph)
+
+
 def _first_norms(model: ir.Model, name: str) -> _FirstNorms | None:
     """None where the input takes no picture, or reaches no trained norm by itself."""
     spec = next(spec for spec in input_specs(model) if spec.name == name)
-    if not any(op(node) == "BatchNormalization" for node in model.graph):
+    if not has_norms(model):
         return None
     if (channels := picture_channels(spec)) is None or spec.dtype.kind != "f":
         return None
