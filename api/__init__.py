@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from normfold.converter.jobs.adapt import AdaptReport as AdaptReport
     from normfold.converter.jobs.adapt import adapt as adapt
     from normfold.converter.jobs.convert import convert as convert
+    from normfold.converter.jobs.evaluate import Evaluation as Evaluation
+    from normfold.converter.jobs.evaluate import evaluate as evaluate
     from normfold.converter.jobs.train import TrainReport as TrainReport
     from normfold.converter.jobs.train import train as train
     from normfold.converter.jobs.verify import verify as verify
@@ -42,6 +44,7 @@ _HOMES = {
     "BatchNormWeights": "runtime.layer.weights",
     "ConversionReport": "converter.pipeline.reports",
     "CoreMLOptions": "converter.passes.interface.options",
+    "Evaluation": "converter.jobs.evaluate",
     "GpuArray": "runtime.layer.kernels.gpu.wgsl",
     "Gradients": "runtime.layer.state",
     "ImageInput": "converter.passes.interface.options",
@@ -60,6 +63,7 @@ _HOMES = {
     "TrainReport": "converter.jobs.train",
     "adapt": "converter.jobs.adapt",
     "convert": "converter.jobs.convert",
+    "evaluate": "converter.jobs.evaluate",
     "load": "runtime.engines.table",
     "train": "converter.jobs.train",
     "verify": "converter.jobs.verify",

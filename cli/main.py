@@ -12,7 +12,7 @@ from normfold.cli.show.terminal import printable
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml.apple import skip_frameworks
 
-COMMANDS = ("convert", "verify", "run", "inspect", "bench", "adapt", "train", "devices")
+COMMANDS = ("convert", "verify", "run", "inspect", "evaluate", "bench", "adapt", "train", "devices")
 
 
 class BadInput(click.ClickException):

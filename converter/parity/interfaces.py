@@ -114,7 +114,7 @@ class Interfaces:
             from_files = are_pictures(rows)
             if from_files and image.layout == "BGR":
                 samples = read_samples(inputs, specs, replace(plain, bgr=True))
-            elif not (from_files or _holds_pixels(rows, spec, image, spec.name in self.flagged)):
+            elif not (from_files or holds_pixels(rows, spec, image, spec.name in self.flagged)):
                 samples[spec.name] = _mapped(rows, partial(_undo, spec=spec, image=image))
         return samples
 
@@ -203,7 +203,7 @@ def match_interfaces(
     return Interfaces(inputs, outputs, images, frozenset(flagged), frozenset(guessed))
 
 
-def _holds_pixels(rows: Rows, spec: TensorSpec, image: ImageSpec, flagged: bool) -> bool:
+def holds_pixels(rows: Rows, spec: TensorSpec, image: ImageSpec, flagged: bool) -> bool:
     """Whether arrays are pixels, rather than already preprocessed."""
     array = rows[:_SCANNED]
     if array.min() < 0 or not 1 < array.max() <= 255:

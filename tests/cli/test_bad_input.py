@@ -22,6 +22,7 @@ MODEL_COMMANDS = [
     "verify {} net.onnx",
     "verify net.onnx {}",
     "inspect {}",
+    "evaluate net.onnx {} --inputs samples.npz --labels label",
     "bench {} --runs 1",
     "adapt {} --inputs samples.npz -o out.onnx",
     "train {} --inputs samples.npz --labels label -o out.onnx",
@@ -30,6 +31,7 @@ SAMPLE_COMMANDS = [
     "convert net.onnx --inputs {} -o out.onnx",
     "run net.onnx --inputs {} -o out.npz",
     "verify net.onnx net.onnx --inputs {}",
+    "evaluate net.onnx --inputs {}",
     "bench net.onnx --inputs {} --runs 1",
     "adapt net.onnx --inputs {} -o out.onnx",
 ]
