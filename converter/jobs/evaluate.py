@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 
 from normfold.converter.jobs.predictions import NO_ANSWER, Answers, logit_outputs, predict
 from normfold.converter.jobs.shared_samples import read_for
-from normfold.converter.pipeline.preprocessing import check_image_files
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath
 from normfold.runtime.base.types import Array, Progress, Rows, Samples
+from normfold.runtime.engines.preprocessing import check_image_files
 from normfold.runtime.engines.session import Session, plan_runs
 from normfold.runtime.engines.table import engine_for, load_for_use
 from normfold.runtime.formats.onnx.read import data_files

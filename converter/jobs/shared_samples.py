@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from normfold.converter.parity.interfaces import Interfaces, holds_pixels, in_layout_of
-from normfold.converter.parity.pixels import image_spec, same_preprocessing
 from normfold.runtime.base.types import Samples
 from normfold.runtime.engines.session import Session, take_samples
 from normfold.runtime.graph.interface import ImageSpec, TensorSpec
 from normfold.runtime.samples.options import ImageOptions
+from normfold.runtime.samples.pixels import image_spec, same_preprocessing
 from normfold.runtime.samples.read import SampleSource, are_pictures, read_samples, stored_arrays
 
 _AS_STORED = ImageOptions(scale=1.0)
