@@ -51,6 +51,10 @@ _USUAL_GREY = USUAL | {
 }
 
 
+def usual_preprocessing(channels: int) -> dict[str, ImageOptions]:
+    return USUAL if channels == 3 else _USUAL_GREY
+
+
 @dataclass(frozen=True)
 class Fit:
     """A usual preprocessing, and its distance from the norms' statistics: 0 is a perfect fit."""
@@ -100,7 +104,7 @@ def _fitting(fits: list[Fit]) -> list[Fit]:
     return [fit for fit in fits if Opinion(fit.score, fits).agrees]
 
 
-def _as_flags(flags: ImageOptions) -> str:
+def as_flags(flags: ImageOptions) -> str:
     words = ["--scale", "1/255" if flags.scale == 1 / 255 else f"{flags.scale:g}"]
     for flag, numbers in (("--mean", flags.mean), ("--std", flags.std)):
         words += [flag, ",".join(f"{number:g}" for number in numbers)] if numbers else []
@@ -155,8 +159,8 @@ class _FirstNorms:
     def fits(self, pictures: Array) -> list[Fit]:
         """The usual preprocessings, best first."""
         fits = [
-            Fit(name, _as_flags(flags), self.score(image_spec(flags, self.channels), pictures))
-            for name, flags in (USUAL if self.channels == 3 else _USUAL_GREY).items()
+            Fit(name, as_flags(flags), self.score(image_spec(flags, self.channels), pictures))
+            for name, flags in usual_preprocessing(self.channels).items()
         ]
         return sorted(fits, key=lambda fit: fit.score)
 
