@@ -93,6 +93,18 @@ output_options = option_group(
         type=click.Choice(["fp32", "fp16"]),
         help="[default: fp16 for Core ML and Core AI, the source's for ONNX]",
     ),
+    click.option(
+        "--bits",
+        type=int,
+        metavar="2|3|4|6|8",
+        help="Compress the weights to about so many bits each, and measure the loss.",
+    ),
+    click.option(
+        "--max-size",
+        metavar="SIZE",
+        help="Compress until the file fits, such as in 5MB, at the least loss.",
+    ),
+    click.option("--int8", is_flag=True, help="Quantise weights and activations to 8 bits."),
     click.option("--keep-norms", is_flag=True, help="Do not fold."),
     click.option(
         "--no-check",

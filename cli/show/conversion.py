@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from normfold.cli.show.compression import compression_lines
 from normfold.cli.show.parity import show_parity
 from normfold.cli.show.terminal import count, emit_json, file_size, say, warn
 
@@ -56,6 +57,10 @@ def _show_changes(output: "OutputReport") -> None:
     merged = f"; {count(output.merged_branches, 'branch')} merged" if output.merged_branches else ""
     say(f"  Norms: {len(output.norms) - kept.total()} of {len(output.norms)} folded{merged}")
     _show_some([f"{number} kept: {reason}" for reason, number in kept.most_common()])
+    if output.compression is not None:
+        first, *more = compression_lines(output.compression)
+        say(f"  {first}")
+        _show_some(more)
     if output.repairs:
         say(f"  Float16: {count(len(output.repairs), 'repair')}")
         _show_some([f"{r.node}: {r.detail.rstrip('.')}; cost: {r.cost}" for r in output.repairs])

@@ -22,7 +22,7 @@ from normfold.runtime.graph import ops
 from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.dtypes import HALVES
 from normfold.runtime.graph.values import constant, op
-from normfold.runtime.graph.walk import reads, values_of
+from normfold.runtime.graph.walk import backward_slice, reads, values_of
 
 _ROUNDING = {"Cast", "Ceil", "Floor", "Round"}
 _LISTING = {"NonMaxSuppression", "NonZero", "TopK"}
@@ -109,6 +109,19 @@ class Choices:
         self.outputs = _outputs_after(model.graph, choosing)
         listing = {node for node in nodes if op(node) in _LISTING or op(node) == "Compress"}
         self.lists = self.outputs & _outputs_after(model.graph, listing)
+
+    def first_operands(self, output: ir.Value) -> list[str]:
+        """The tensors that are chosen by on the way to an output, before any list is made."""
+        nodes = list(self._model.graph)
+        before = set(backward_slice(nodes, [output]))
+        listed: set[ir.Value] = set()
+        for node in nodes:
+            if op(node) in _LISTING or op(node) == "Compress" or not listed.isdisjoint(reads(node)):
+                listed.update(node.outputs)
+        places = ((x, nodes[x.place]) for x in self._varying)
+        return [
+            x.name for x, node in places if node in before and node.inputs[x.slot] not in listed
+        ]
 
     def look(self, feeds: Tensors) -> tuple[Tensors, list[list[Array]]]:
         """A run's outputs, and the operands of each choosing node."""

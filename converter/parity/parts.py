@@ -99,7 +99,7 @@ class PartFinder:
         self._follows_data = False
         self._last: tuple[list[tuple[int, ...]], dict[str, Parts]] | None = None
         for name in names:
-            moves, leaves = _joined_from(values[name])
+            moves, leaves = joined_from(values[name])
             floors = [_probability_scale(leaf) for leaf in leaves]
             if len(leaves) > 1:
                 self._joined.append(name)
@@ -160,7 +160,7 @@ def _data_inputs(node: ir.Node | None) -> list[ir.Value]:
     return operands(node) if op(node) == "Concat" else operands(node)[: op(node) in _MOVES]
 
 
-def _joined_from(value: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
+def joined_from(value: ir.Value) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes that only move numbers into a value, in order, and the values they start from."""
     moves: set[ir.Node] = set()
     leaves: dict[ir.Value, None] = {}
@@ -264,7 +264,7 @@ def _moved_like(
     b: Builder, value: ir.Value, stand_in: Callable[[ir.Value, int], ir.Value]
 ) -> ir.Value:
     """What a value would be with a stand-in for each of its parts."""
-    moves, leaves = _joined_from(value)
+    moves, leaves = joined_from(value)
     twins = {leaf: stand_in(leaf, part) for part, leaf in enumerate(leaves)}
     for node in moves:
         data = [twins[x] for x in _data_inputs(node)]

@@ -12,6 +12,7 @@ from normfold.converter.parity.comparison import (
 )
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.results import Parity
+from normfold.converter.pipeline.compression import Compressed, compare_compressed
 from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.preprocessing import image_flags
@@ -28,6 +29,7 @@ def check_saved(
     samples: Samples | None,
     report: ConversionReport,
     progress: Progress | None,
+    compressed: Compressed | None,
 ) -> None:
     """Set the parity of the report's last output, and raise unless the file may be kept."""
     candidate, settings = as_candidate(draft), output.settings
@@ -46,7 +48,11 @@ def check_saved(
         classes=settings.app.classes if output.target.takes_options else None,
         strict=settings.strict,
     )
-    report.outputs[-1].parity = parity = compare(comparison)
+    if compressed is None:
+        parity = compare(comparison)
+    else:
+        parity = compare_compressed(comparison, compressed, flags)
+    report.outputs[-1].parity = parity
     if not (parity.checked or settings.strict):
         report.warnings.append(f"{output.path} is not checked. {parity.notes[0]}")
     elif not parity.passed:

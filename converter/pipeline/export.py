@@ -55,12 +55,12 @@ def export(
         for output, draft, given in zip(outputs, drafts, samples, strict=True):
             model = models.pop(0)
             fed = given and match_interfaces(source.model, model).as_taken(given, by_candidate=True)
-            written, warnings = transform_and_write(model, output, draft, fed)
+            written, warnings, compressed = transform_and_write(model, output, draft, fed)
             report.outputs.append(written)
             report.warnings += warnings
             del model
             if reference is not None:
-                check_saved(reference, draft, output, given, report, progress)
+                check_saved(reference, draft, output, given, report, progress, compressed)
     report.written = True
     return report
 

@@ -76,7 +76,12 @@ def plan_outputs(
         raise NormfoldError("Core ML options were given, but no output is an .mlpackage.")
     settings = replace(settings, coreml=with_image_input(settings.app, source, settings.images))
     shapes = resolve_shapes(settings.shape, input_specs(source))
-    settings = replace(settings, shape=shapes, coreml=inherit(settings.app, source, shapes))
+    app = inherit(settings.app, source, shapes)
+    if (asked := settings.compression) is not None:
+        for target in targets:
+            app = app if settings.app.minimum_os else target.for_compression(asked, app)
+            target.packing(asked, app)
+    settings = replace(settings, shape=shapes, coreml=app)
     outputs = []
     for path, target in zip(paths, targets, strict=True):
         check_output(path, read)

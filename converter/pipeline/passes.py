@@ -17,6 +17,7 @@ from normfold.converter.passes.half.safe_range import find_safe_inputs
 from normfold.converter.passes.interface.metadata import strip_export_traces
 from normfold.converter.passes.interface.prepare import flexible_limits
 from normfold.converter.passes.interface.state import expose_state
+from normfold.converter.pipeline.compression import Compressed, calibration_for, compress_as_asked
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.reports import OutputReport, record_changes
 from normfold.runtime.base.types import Samples
@@ -46,11 +47,14 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
 
 def transform_and_write(
     model: ir.Model, output: Output, draft: Path, samples: Samples | None
-) -> tuple[OutputReport, list[str]]:
-    """The slow passes, on a prepared model. Returns the file's report, and warnings."""
+) -> tuple[OutputReport, list[str], Compressed | None]:
+    """The slow passes, on a prepared model. Returns the file's report, warnings, and the graphs
+    that the check of a compressed file needs."""
     settings = output.settings
     clues = norm_clues(model, samples is not None) if output.half else None
+    calibration = calibration_for(model, output, samples)
     folding = fold(model, keep_norms=output.settings.keep_norms)
+    compressed = None if calibration is None else compress_as_asked(model, output, calibration)
     narrowing = HalfReport()
     sizes = trial_shapes(flexible_limits(model, settings.app) if output.target.for_apps else {})
     if clues is not None:
@@ -83,7 +87,8 @@ def transform_and_write(
         narrowing.float32_share,
         safe_inputs,
     )
-    return report, narrowing.warnings or warnings
+    report.compression = None if compressed is None else compressed.report(report.size)
+    return report, narrowing.warnings or warnings, compressed
 
 
 def _read_back(output: Output, model: ir.Model) -> ir.Model:

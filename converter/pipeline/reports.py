@@ -7,6 +7,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from normfold.converter.parity.results import Parity
+from normfold.converter.passes.compress.report import CompressionReport
 from normfold.converter.passes.fold.report import NormFate
 from normfold.converter.passes.half.report import Repair
 from normfold.runtime.base.errors import NormfoldError
@@ -34,6 +35,7 @@ class OutputReport:
     float32_share: float
     safe_inputs: SafeInputs
     parity: Parity | None = None
+    compression: CompressionReport | None = None
 
     def __repr__(self) -> str:
         folded = sum(norm.folded for norm in self.norms)

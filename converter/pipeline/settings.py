@@ -11,6 +11,7 @@ from typing import Literal, TypedDict, TypeVar
 from numpy.typing import ArrayLike
 
 from normfold.converter.parity.comparison import Tolerance
+from normfold.converter.passes.compress.options import Compression, size_in_bytes
 from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.shapes import ShapeArgument
@@ -40,6 +41,9 @@ class Keywords(TypedDict, total=False):
     meta: Mapping[str, str] | None
     softmax: bool
     image_outputs: ImageOutputs | None
+    bits: int | None
+    max_size: int | str | None
+    int8: bool
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,22 @@ class Settings:
     meta: Mapping[str, str] | None = None
     softmax: bool = False
     image_outputs: ImageOutputs | None = None
+    bits: int | None = None
+    max_size: int | str | None = None
+    int8: bool = False
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp32", "fp16"):
             raise NormfoldError(f"The precision is fp32 or fp16, not '{self.precision}'.")
         if self.strict and not self.check:
             raise NormfoldError("--strict is about the check, so it cannot go with --no-check.")
+        _ = self.compression  # Refuses what is wrong with its flags.
+
+    @property
+    def compression(self) -> Compression | None:
+        size = None if self.max_size is None else size_in_bytes(self.max_size)
+        asked = Compression(self.bits, size, self.int8)
+        return asked if asked.flags else None
 
     @property
     def app(self) -> CoreMLOptions:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from normfold.converter.passes.compress.options import Compression, Packing
 from normfold.converter.passes.half.report import HalfReport
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.targets.coreai import target as coreai
@@ -28,6 +29,9 @@ class Target:
     output that are of no use once it is replaced. `rounds_like_onnx` is false where the saved file
     rounds in other places than the graph does, so that float16 must be tried on the file itself.
     `after_narrowing` may instead rewrite the graph so that the file rounds alike.
+
+    `packing` says how weights can be stored, or refuses the compression. `for_compression` raises
+    a minimum OS that the user left open.
     """
 
     format: str
@@ -37,9 +41,11 @@ class Target:
     prepare: Callable[[ir.Model, CoreMLOptions], list[str]]
     write: Callable[[ir.Model, Path, Path, CoreMLOptions], None]
     own_files: Callable[[Path], list[Path]]
+    packing: Callable[[Compression, CoreMLOptions], Packing]
     takes_options: bool = False
     check_options: Callable[[CoreMLOptions, bool], None] = lambda options, image_outputs: None
     after_narrowing: Callable[[ir.Model, HalfReport], None] = lambda model, report: None
+    for_compression: Callable[[Compression, CoreMLOptions], CoreMLOptions] = lambda _, given: given
 
 
 TARGETS = (
@@ -51,6 +57,7 @@ TARGETS = (
         prepare=lambda model, options: [],
         write=onnx.write,
         own_files=onnx.own_files,
+        packing=lambda asked, options: Packing(),
     ),
     Target(
         "coreml",
@@ -60,6 +67,8 @@ TARGETS = (
         prepare=coreml.prepare,
         write=coreml.write,
         own_files=coreml.own_files,
+        packing=coreml.packing,
+        for_compression=coreml.for_compression,
         takes_options=True,
     ),
     Target(
@@ -70,6 +79,7 @@ TARGETS = (
         prepare=coreai.prepare,
         write=coreai.write,
         own_files=coreai.own_files,
+        packing=coreai.packing,
         check_options=coreai.check_options,
         after_narrowing=hold_float16,
     ),

@@ -61,13 +61,27 @@ def takes_over(value: ir.Value, old: ir.Value) -> None:
 
 def record(model: ir.Model) -> None:
     """Store the relations of the main graph's tensors, once their names are final."""
+    values = (value for node in model.graph for value in node.outputs)
+    _store(model, {str(v.name): v.meta[_META] for v in values if v.meta.get(_META) is not None})
+
+
+def _store(model: ir.Model, links: dict[str, Lineage]) -> None:
     moved = {
-        value.name: [link.source, link.scale.tolist(), link.shift.tolist()]
-        for node in model.graph
-        for value in node.outputs
-        if (link := value.meta.get(_META)) is not None
+        name: [link.source, link.scale.tolist(), link.shift.tolist()]
+        for name, link in links.items()
     }
     model.metadata_props.update(PAIRING.dump({"rescaled": moved}))
+
+
+def rebase(model: ir.Model, earlier: ir.Model) -> None:
+    """Make a model's record relate it to an `earlier` stage of its own, and not to the source."""
+    links, base = recorded(model) or {}, recorded(earlier) or {}
+    for name in links.keys() & base.keys():
+        old, new = base[name], links.pop(name)
+        scale = np.where(old.scale == 0, 1, new.scale / np.where(old.scale == 0, 1, old.scale))
+        if (scale != 1).any() or (new.shift != old.shift).any():
+            links[name] = Lineage(name, scale, new.shift - scale * old.shift)
+    _store(model, links)
 
 
 def recorded(model: ir.Model) -> dict[str, Lineage] | None:

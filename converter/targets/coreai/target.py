@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.compress.options import Compression, Packing
 from normfold.converter.passes.interface.options import CoreMLOptions
 from normfold.converter.targets.refusals import qualified_op, refuse_nodes
 from normfold.runtime.base.errors import NormfoldError
@@ -40,6 +41,12 @@ def check_options(options: CoreMLOptions, image_outputs: bool) -> None:
             f"{'that' if len(flags) == 1 else 'those'} out, or write only an .mlpackage."
         )
     require_coreai()
+
+
+def packing(asked: Compression, options: CoreMLOptions) -> Packing:
+    raise NormfoldError(
+        f"An .aimodel cannot honour {asked.flags[0]}. Leave that out, or write an .mlpackage."
+    )
 
 
 def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:

@@ -1,10 +1,12 @@
 """Core ML's row in the table of targets. coremltools loads only once it is needed."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from normfold.converter.passes.interface.options import CoreMLOptions
+from normfold.converter.passes.compress.options import WIDTHS, Compression, Packing
+from normfold.converter.passes.interface.options import SPECIFICATION_VERSIONS, CoreMLOptions
 from normfold.converter.passes.interface.prepare import fit_interface
 from normfold.converter.passes.interface.state import choose_state, fit_state
 from normfold.converter.targets.coreml.app_features import fit_features
@@ -13,6 +15,27 @@ from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import package
 from normfold.runtime.graph.interface import input_specs, output_specs
+
+
+def _least_os(asked: Compression) -> str:
+    return "iOS18" if asked.bits == 3 else "iOS17" if asked.int8 else "iOS16"
+
+
+def for_compression(asked: Compression, options: CoreMLOptions) -> CoreMLOptions:
+    too_old = options.version < SPECIFICATION_VERSIONS[_least_os(asked)]
+    return replace(options, minimum_os=_least_os(asked)) if too_old else options
+
+
+def packing(asked: Compression, options: CoreMLOptions) -> Packing:
+    if for_compression(asked, options) != options:
+        flag = f"--bits {asked.bits}" if asked.bits else asked.flags[0]
+        raise NormfoldError(
+            f"Core ML has {flag} from {_least_os(asked)} on, but the minimum OS is "
+            f"{options.minimum_os}. Raise --minimum-os, or leave it out."
+        )
+    if options.version >= SPECIFICATION_VERSIONS["iOS18"]:
+        return Packing()
+    return Packing(tuple(bits for bits in WIDTHS if bits != 3), scaled_palettes=False)
 
 
 def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:

@@ -1,0 +1,1 @@
+"""Storing weights, and perhaps activations, in fewer bits."""

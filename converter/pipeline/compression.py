@@ -1,0 +1,126 @@
+"""Compression as a step of the pipeline, and the check of a compressed file.
+
+    source ─ fold ─ before ─ compress ─ after ─ narrow, write ─ saved file
+
+Only the middle step may lose anything, and its loss is measured. Each of the others must be a
+translation.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from normfold.converter.parity.compare import compare
+from normfold.converter.parity.comparison import (
+    Comparison,
+    Subject,
+    resolve_tolerances,
+    shapes_to_try,
+)
+from normfold.converter.parity.detections import check_stage
+from normfold.converter.parity.interface_check import check_interface
+from normfold.converter.parity.interfaces import match_interfaces
+from normfold.converter.parity.loss import OutputLoss, measure_loss
+from normfold.converter.parity.quantised import with_float_arithmetic
+from normfold.converter.parity.results import Finding, Parity
+from normfold.converter.parity.translation.check import check_translation
+from normfold.converter.passes.compress.calibration import Calibration, calibrate
+from normfold.converter.passes.compress.compress import compress
+from normfold.converter.passes.compress.report import CompressionReport, LayerWidth
+from normfold.converter.passes.interface.prepare import flexible_limits
+from normfold.converter.pipeline.outputs import Output
+from normfold.runtime.base.types import Samples
+from normfold.runtime.engines.session import exact_session
+from normfold.runtime.graph import lineage
+from normfold.runtime.graph.edits import make_names_unique
+from normfold.runtime.graph.interface import output_specs
+from normfold.runtime.graph.shape_limits import trial_shapes
+from normfold.runtime.samples.options import ImageOptions
+
+_ANSWERS = ("failed", "unproved", "passed")
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """The graph `before` and `after` compression, and what lies between them."""
+
+    before: ir.Model
+    after: ir.Model
+    layers: list[LayerWidth]
+    losses: list[OutputLoss]
+    samples: int
+    made_samples: bool
+
+    def report(self, size: int) -> CompressionReport:
+        bits = 8 * size / max(sum(layer.weights for layer in self.layers), 1)
+        return CompressionReport(self.layers, bits, self.samples, self.made_samples, self.losses)
+
+
+def calibration_for(model: ir.Model, output: Output, samples: Samples | None) -> Calibration | None:
+    """None unless compression is asked for. The model must still have its norms."""
+    if output.settings.compression is None:
+        return None
+    limits = flexible_limits(model, output.settings.app) if output.target.for_apps else {}
+    return calibrate(model, samples, trial_shapes(limits)[0])
+
+
+def compress_as_asked(model: ir.Model, output: Output, calibration: Calibration) -> Compressed:
+    """Compress a folded model in place, and measure the loss."""
+    settings, asked = output.settings, output.settings.compression
+    assert asked is not None
+    make_names_unique(model)
+    before = _snapshot(model)
+    packing = output.target.packing(asked, settings.app)
+    layers = compress(model, asked, calibration, packing, output.half)
+    make_names_unique(model)
+    limits = resolve_tolerances(settings.tolerance, output_specs(model))
+    losses = measure_loss(before, model, calibration.held_out, limits)
+    count = sum(batch.count for batch in calibration.held_out)
+    return Compressed(before, _snapshot(model), layers, losses, count, calibration.made)
+
+
+def _snapshot(model: ir.Model) -> ir.Model:
+    lineage.record(model)
+    return model.clone()
+
+
+def compare_compressed(
+    c: Comparison, compressed: Compressed, flags: Mapping[str, ImageOptions]
+) -> Parity:
+    """`c` compares the source with the saved file, and `flags` made its interfaces."""
+    before, after = (
+        Subject(model, exact_session(model, rounding=False))
+        for model in (compressed.before, compressed.after)
+    )
+    interfaces = match_interfaces(c.reference.model, before.model, flags)
+    folding, notes = with_float_arithmetic(replace(c, candidate=before, interfaces=interfaces))
+    folded = check_translation(folding, Finding("passed", ""))
+
+    lineage.rebase(c.candidate.model, after.model)
+    after.model.metadata_props.pop(lineage.PAIRING.key, None)
+    interfaces = match_interfaces(after.model, c.candidate.model)
+    samples = c.samples and folding.interfaces.as_taken(c.samples, by_candidate=True)
+    shapes = shapes_to_try(c.candidate, interfaces, {})
+    parity = compare(
+        replace(c, reference=after, interfaces=interfaces, samples=samples, shapes=shapes)
+    )
+    parity.notes.extend(notes + folded.notes)
+    interface = check_stage(c, check_interface(c, folded))
+    parity.questions["interface"], parity.reasons["interface"] = interface.answer, interface.reason
+    parity.reasons["translation"] = f"against the compressed graph, {parity.reasons['translation']}"
+    parity.reasons["precision"] = f"against the compressed graph, {parity.reasons['precision']}"
+    if _ANSWERS.index(folded.answer) < _ANSWERS.index(parity.questions["translation"]):
+        parity.questions["translation"] = folded.answer
+        parity.reasons["translation"] = f"before compression, {folded.reason}"
+        parity = replace(parity, layers=folded.layers, first_divergence=folded.first_divergence)
+    if ruined := [loss for loss in compressed.losses if not loss.passed]:
+        parity.questions["precision"] = "failed"
+        parity.reasons["precision"] = (
+            f"by compression, {max(ruined, key=lambda loss: loss.loss)}; allow more bits, or "
+            "accept the loss with --tolerance"
+        )
+    answers = set(parity.questions.values())
+    passed = answers == {"passed"} if c.strict else "failed" not in answers
+    checked = parity.checked or "failed" in answers
+    return replace(parity, passed=passed and checked, checked=checked)
