@@ -1,6 +1,6 @@
 """The channels of every tensor, and how a factor on one would pass through each node."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -45,10 +45,16 @@ class ChannelGraph:
         return not self.can_make(value) or value.is_graph_output() or bool(self.strict_uses(value))
 
 
-def trace(graph: ir.Graph, untouchable: Collection[ir.Node] = ()) -> ChannelGraph:
+def trace(
+    graph: ir.Graph,
+    untouchable: Collection[ir.Node] = (),
+    wanted: Mapping[ir.Value, ChannelAxis] | None = None,
+) -> ChannelGraph:
+    """`wanted` says where the channels lie in tensors whose producers leave that open."""
     traced = ChannelGraph(graph)
     known = traced.channels
     known.update({value: usual_channels(value) for value in graph.inputs if is_float(value)})
+    known.update(wanted or {})
     for node in graph:
         if node not in untouchable:
             _trace_node(traced, node)

@@ -110,9 +110,9 @@ class _ChannelGroups:
 
     def __init__(self, traced: ChannelGraph, peaks: Peaks, references: ReferenceSizes) -> None:
         self._traced, self._peaks = traced, peaks
-        self.of = _tie_channels(traced)
+        self.of = tie_channels(traced)
         self.count = 1 + max(int(ids.max()) for ids in self.of.values())
-        self.component = _tie_tensors(traced)
+        self.component = tie_tensors(traced)
         self.members: dict[int, list[ir.Value]] = {}
         self.pinned = np.zeros(self.count, bool)
         peak, reference = np.zeros(self.count), np.full(self.count, np.inf)
@@ -156,7 +156,8 @@ class _ChannelGroups:
         return np.asarray(np.clip(powers, -_SINGLE_POWER, _SINGLE_POWER), np.int32)
 
 
-def _tie_channels(traced: ChannelGraph) -> dict[ir.Value, Array]:
+def tie_channels(traced: ChannelGraph) -> dict[ir.Value, Array]:
+    """For each channel of each tensor, the number of the group that must bear one factor."""
     ends = np.cumsum([channels.size for channels in traced.channels.values()])
     ids = dict(zip(traced.channels, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     pairs = [np.broadcast_arrays(ids[value], ids[value][0]) for value in traced.uniform]
@@ -173,7 +174,8 @@ def _tie_channels(traced: ChannelGraph) -> dict[ir.Value, Array]:
     return {value: labels[own] for value, own in ids.items()}
 
 
-def _tie_tensors(traced: ChannelGraph) -> dict[ir.Value, int]:
+def tie_tensors(traced: ChannelGraph) -> dict[ir.Value, int]:
+    """For each tensor, the number of the set that factors pass between."""
     ids = {value: number for number, value in enumerate(traced.channels)}
     pairs = [
         (ids[mapping.source], ids[mapping.target])
