@@ -168,10 +168,11 @@ def main():
     if not args.plain_malloc and not KEEP_MEMORY.items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_MEMORY)
 
-    import numba
     import torch
 
-    threads = numba.config.NUMBA_NUM_THREADS
+    from normfold.runtime.layer.kernels.cpu.threads import thread_count
+
+    threads = thread_count()
     torch.set_num_threads(threads)
     print(f"{threads} threads, PyTorch {torch.__version__}")
     with ThreadPoolExecutor(threads) as pool:

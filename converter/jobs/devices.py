@@ -37,7 +37,7 @@ def _for_layer(device: str) -> str:
     if device == "ane":
         raise NormfoldError("The Neural Engine runs only whole models.")
     if device == "cpu":
-        return "Numba kernels"
+        return "SIMD kernels, compiled by LLVM"
     kernels_for(device)  # Hardware that is there may still refuse to open.
     if device == "cuda":
         return f"CUDA kernels on {cuda.describe()}"

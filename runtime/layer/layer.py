@@ -170,7 +170,8 @@ class BatchNorm:
             raise NormfoldError("An earlier backward wrote dx over this state's x. Run forward.")
         grads = out if isinstance(out, Gradients) else Gradients(out)
         adding = {"gamma": add_gamma, "beta": add_beta, "slope": add_slope}
-        self._check_destinations(grads, {"x": add_x and not skip_x, **adding})
+        if grads is out or add_x or add_gamma or add_beta or add_slope:
+            self._check_destinations(grads, {"x": add_x and not skip_x, **adding})
         frame = state.frame
         dy = operands.as_tensor(kernels, operands.matching_view(kernels, dy, frame, "dy"))
         given = None if pooled is None else self._pooled_sums(pooled, state, skip_x)
@@ -199,10 +200,7 @@ class BatchNorm:
             sums, adding = given, dict.fromkeys(adding, False)
         if not skip_x:
             grads.x = operands.deliver(kernels, dx, target, grads.x, frame)
-        for name, vector in zip(Sums._fields, sums, strict=True):
-            if vector is not None:
-                held = getattr(grads, name)
-                setattr(grads, name, self._deliver_sum(vector, held, adding[name], frame))
+        self._deliver_sums(sums, grads, adding, frame)
         return grads
 
     def reload_gamma_beta(self, state: State | None = None) -> None:
@@ -318,16 +316,18 @@ class BatchNorm:
         prelu = getattr(pooled, "slope", None) is not None
         return Sums(*self._pair(pooled, *Sums._fields[: 3 if prelu else 2]))
 
-    def _deliver_sum(self, vector: Vector, held: Any, add: bool, frame: Frame) -> Any:
-        kernels = self._kernels
-        if add:
-            vector = kernels.add(kernels.vector(held), vector)
-        if held is not None:
-            with np.errstate(over="ignore"):
-                kernels.assign(kernels.view(held), vector)
-            return held
-        array = kernels.hand_back(vector, frame.like)
-        if isinstance(array, np.ndarray) and frame.dtype != np.float64:
-            with np.errstate(over="ignore"):
-                return array.astype(np.float32)
-        return array
+    @np.errstate(over="ignore")
+    def _deliver_sums(
+        self, sums: Sums, grads: Gradients, adding: dict[str, bool], frame: Frame
+    ) -> None:
+        kernels, narrow = self._kernels, frame.dtype.itemsize < 8
+        for name, vector in zip(Sums._fields, sums, strict=True):
+            if vector is None:
+                continue
+            if (held := getattr(grads, name)) is None:
+                array = kernels.hand_back(vector, frame.like)
+                on_host = isinstance(array, np.ndarray)
+                setattr(grads, name, array.astype(np.float32) if narrow and on_host else array)
+            else:
+                total = kernels.add(kernels.vector(held), vector) if adding[name] else vector
+                kernels.assign(kernels.view(held), total)

@@ -1,5 +1,6 @@
 """From the arrays that a caller passes to the dense tensors that kernels take, and back."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -25,10 +26,24 @@ class Frame(NamedTuple):
 
 def read_input(memory: Memory, x: Any, channels: int, axis: int) -> tuple[DeviceTensor, Frame]:
     view = memory.view(x)
-    shape, dtype = tuple(view.shape), view.dtype
+    shape, dtype = view.shape, view.dtype
     if dtype not in memory.dtypes:
         names = ", ".join(map(str, memory.dtypes))
         raise NormfoldError(f"x has type {dtype}; this device takes {names}. Cast it first.")
+    order, layout = None, _layout(shape, channels, axis)
+    if not memory.is_tensor(view):
+        if not view.flags.c_contiguous:
+            by_stride = _slowest_first(view.strides)
+            if (turned := view.transpose(by_stride)).flags.c_contiguous:
+                order, view = by_stride, turned
+                layout = _layout(view.shape, channels, order.index(axis % len(shape)))
+        view = as_tensor(memory, view)
+    return view, Frame(shape, dtype, order, layout, x)
+
+
+# These two are cached because a small tensor's kernel takes less time than they would.
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: tuple[int, ...], channels: int, axis: int) -> Layout:
     if not -len(shape) <= axis < len(shape) or shape[axis] != channels:
         fitting = [index for index, size in enumerate(shape) if size == channels]
         hint = f" If axis {fitting[0]} holds them, pass axis={fitting[0]}." if fitting else ""
@@ -37,22 +52,19 @@ def read_input(memory: Memory, x: Any, channels: int, axis: int) -> tuple[Device
         )
     if 0 in shape:
         raise NormfoldError(f"The batch is empty: x has shape {shape}.")
+    axis %= len(shape)
+    return Layout(math.prod(shape[:axis]), channels, math.prod(shape[axis + 1 :]))
 
-    order, axis = None, axis % len(shape)
-    if not memory.is_tensor(view):
-        if not view.flags.c_contiguous:
-            by_stride = tuple(sorted(range(len(shape)), key=lambda index: -view.strides[index]))
-            if view.transpose(by_stride).flags.c_contiguous:
-                order, axis, view = by_stride, by_stride.index(axis), view.transpose(by_stride)
-        view = as_tensor(memory, view)
-    layout = Layout(math.prod(view.shape[:axis]), channels, math.prod(view.shape[axis + 1 :]))
-    return view, Frame(shape, dtype, order, layout, x)
+
+@functools.lru_cache(maxsize=1024)
+def _slowest_first(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda index: -strides[index]))
 
 
 def matching_view(memory: Memory, given: Any, frame: Frame, role: str) -> Any:
     """A view of an array that must have the shape and type of x, with its axes in x's order."""
     view = memory.view(given)
-    if tuple(view.shape) != frame.shape or view.dtype != frame.dtype:
+    if view.shape != frame.shape or view.dtype != frame.dtype:
         raise NormfoldError(
             f"{role} must be {frame.dtype} of shape {frame.shape} like x, "
             f"but it is {view.dtype} of shape {tuple(view.shape)}."
@@ -78,7 +90,7 @@ def result_tensor(memory: Memory, target: Any, x: DeviceTensor) -> DeviceTensor:
     """Where a kernel writes: the target itself if it can."""
     if target is not None and memory.is_tensor(target):
         return target
-    return memory.empty(tuple(x.shape), x.dtype)
+    return memory.empty(x.shape, x.dtype)
 
 
 def deliver(memory: Memory, result: DeviceTensor, target: Any, out: Any, frame: Frame) -> Any:

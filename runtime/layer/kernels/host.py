@@ -32,10 +32,13 @@ class HostKernels:
     )
 
     def view(self, given: Any) -> Array:
+        if type(given) is np.ndarray:
+            return given
         return host_view(given, "a tensor in host memory that needs no gradient")
 
     def is_tensor(self, view: Array) -> bool:
-        return view.flags.c_contiguous and view.flags.aligned
+        flags = view.flags
+        return flags.c_contiguous and flags.aligned
 
     def copy(self, view: Array) -> Array:
         tensor = self.empty(view.shape, view.dtype)

@@ -1,70 +1,52 @@
-"""The CPU kernels: the layer's calls as tasks for the compiled code and its threads."""
+"""The CPU kernels: the layer's calls as jobs for the compiled stages and their threads."""
 
 import functools
-import time
-from typing import Any
+from typing import Literal
 
-import numba
 import numpy as np
-from numba.core.registry import cpu_target
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.layer.kernels.cpu.channels import DGAMMA, MEAN, PIECES, SLOPE
+from normfold.runtime.graph.neurons import Neuron
+from normfold.runtime.layer.kernels.cpu import stages
 from normfold.runtime.layer.kernels.cpu.formulas import LANES
-from normfold.runtime.layer.kernels.cpu.lanes import NEURON_CODES
-from normfold.runtime.layer.kernels.cpu.plan import TaskPlan, plan
-from normfold.runtime.layer.kernels.cpu.sweeps import SUM_ROWS
-from normfold.runtime.layer.kernels.cpu.tasks import (
-    ADD,
-    BACKWARD,
-    REDUCE,
-    STREAM,
-    TRAINING,
-    WRITE,
-    compiled,
+from normfold.runtime.layer.kernels.cpu.job import (
+    OPERANDS,
+    PROGRAM,
+    SUM_ROWS,
+    Specialty,
+    scratch_size,
 )
-from normfold.runtime.layer.kernels.cpu.threads import Helpers
+from normfold.runtime.layer.kernels.cpu.plan import plan
+from normfold.runtime.layer.kernels.cpu.threads import Helpers, thread_count
+from normfold.runtime.layer.kernels.cpu.tracing import processor
 from normfold.runtime.layer.kernels.host import HostKernels
 from normfold.runtime.layer.kernels.protocol import Kernels, Layout, Moments, Norm, Sums
 
-_BYTES_A_THREAD = 512 << 10
+_BYTES_A_THREAD = 256 << 10
 _STREAM_BYTES = 16 << 20
-_PATIENCE = 1_000_000
+_NO_NORM = Norm(None, None, 0.0, Neuron(), None, 0.0, 0.0)
 
-# The type in memory, where Numba has no float16, and the type of the arithmetic.
-_TYPES: dict[np.dtype[Any], tuple[np.dtype[Any], np.dtype[Any]]] = {
-    np.dtype(np.float16): (np.dtype(np.uint16), np.dtype(np.float32)),
-    np.dtype(np.float32): (np.dtype(np.float32), np.dtype(np.float32)),
-    np.dtype(np.float64): (np.dtype(np.float64), np.dtype(np.float64)),
-}
-_AS_RECTIFIER = ("none", "relu", "prelu")
+_Purpose = Literal["forward", "backward", "training backward"]
 
 
 class CpuKernels(HostKernels):
     def __init__(self) -> None:
-        self.threads: int = numba.config.NUMBA_NUM_THREADS
-        self._helpers = Helpers()
-        triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+        self._helpers = Helpers(thread_count() - 1)
+        triple, _, features = processor()
         if triple.startswith("x86") and "+f16c" not in features:
             self.dtypes = tuple(dtype for dtype in self.dtypes if dtype != np.float16)
 
     def statistics(self, x: Array, layout: Layout) -> Moments:
-        cut = plan(layout, x.itemsize, False)
-        facts = _facts(cut, None, None)
-        self._run(REDUCE, cut, facts, None, x)
-        return _moments(cut, facts)
+        batch = Moments(np.empty(layout.channels), np.empty(layout.channels))
+        self._run("forward", True, layout, x, x, None, None, batch)
+        return batch
 
     def normalise(self, x: Array, y: Array, layout: Layout, norm: Norm, by: Moments) -> None:
-        cut = plan(layout, x.itemsize, False)
-        self._run(WRITE, cut, _facts(cut, norm, by, reduces=False), norm, x, out=y)
+        self._run("forward", False, layout, x, x, y, norm, by)
 
     def forward(self, x: Array, y: Array, layout: Layout, norm: Norm) -> Moments:
-        cut = plan(layout, x.itemsize, True)
-        facts = _facts(cut, norm, None)
-        self._run(REDUCE | WRITE if cut.pieces == 1 else REDUCE, cut, facts, norm, x, out=y)
-        batch = _moments(cut, facts)
-        if cut.pieces > 1:
-            self.normalise(x, y, layout, norm, batch)
+        batch = Moments(np.empty(layout.channels), np.empty(layout.channels))
+        self._run("forward", True, layout, x, x, y, norm, batch)
         return batch
 
     def backward(
@@ -79,21 +61,10 @@ class CpuKernels(HostKernels):
         training: bool,
         add: bool,
     ) -> Sums:
-        needs_sums = training and dx is not None
-        cut = plan(layout, 2 * x.itemsize, needs_sums)
-        later = needs_sums and cut.pieces > 1
-        flags = BACKWARD | REDUCE | TRAINING * training | ADD * add
-        facts = _facts(cut, norm, by)
-        self._run(flags if dx is None or later else flags | WRITE, cut, facts, norm, x, dy, dx)
-        if cut.pieces == 1:
-            totals = facts[DGAMMA:PIECES, : cut.channels].copy()
-        else:
-            with np.errstate(all="ignore"):
-                totals = _by_piece(cut, facts).sum(0)
-        sums = Sums(totals[0], totals[1], totals[2] if norm.neuron.name == "prelu" else None)
-        if later:
-            assert dx is not None
-            self.backward_pooled(x, dy, dx, layout, norm, by, sums, layout.per_channel, add=add)
+        slope = np.empty(layout.channels) if norm.neuron.name == "prelu" else None
+        sums = Sums(np.empty(layout.channels), np.empty(layout.channels), slope)
+        purpose: _Purpose = "training backward" if training else "backward"
+        self._run(purpose, True, layout, x, dy, dx, norm, by, sums, layout.per_channel, add)
         return sums
 
     def backward_pooled(
@@ -109,87 +80,74 @@ class CpuKernels(HostKernels):
         *,
         add: bool,
     ) -> None:
-        cut = plan(layout, 2 * x.itemsize, False)
-        facts = _facts(cut, norm, by, reduces=False)
-        facts[DGAMMA : DGAMMA + 2, : cut.channels] = sums[:2]
-        self._run(BACKWARD | WRITE | TRAINING | ADD * add, cut, facts, norm, x, dy, dx, count)
+        self._run("training backward", False, layout, x, dy, dx, norm, by, sums, count, add)
 
     def _run(
         self,
-        flags: int,
-        cut: TaskPlan,
-        facts: Array,
-        norm: Norm | None,
+        purpose: _Purpose,
+        reduces: bool,
+        layout: Layout,
         x: Array,
-        dy: Array | None = None,
-        out: Array | None = None,
+        dy: Array,
+        out: Array | None,
+        norm: Norm | None,
+        by: Moments,
+        sums: Sums | None = None,
         count: int = 0,
+        add: bool = False,
     ) -> None:
-        stored, working = _TYPES[x.dtype]
-        dy = x if dy is None else dy
+        """The machine code trusts that tensors and vectors are as `HostKernels` makes them."""
+        writes, stream = out is not None, False
         if out is None:
-            out = np.empty(1, x.dtype)
-        elif x.nbytes >= _STREAM_BYTES and not flags & ADD:
+            out = x
+        elif x.nbytes >= _STREAM_BYTES and not add:
             # Lines that were just read are in the cache, and best overwritten there.
-            flags |= STREAM * (self.overlap(out, x) == self.overlap(out, dy) == "none")
-        name, epsilon, b, c = (
-            (norm.neuron.name, norm.epsilon, norm.b, norm.c) if norm else ("none", 0.0, 0, 0)
+            stream = self.overlap(out, x) == self.overlap(out, dy) == "none"
+        assert x.flags.c_contiguous and dy.flags.c_contiguous and out.flags.c_contiguous
+        mean, variance = by
+        gamma, beta, epsilon, neuron, a, b, c = norm or _NO_NORM
+        program, pieces, room, helpers = _program(
+            purpose, reduces, writes, layout, x.itemsize, neuron.name, not neuron.a, add, stream
         )
-        progress = np.zeros(2, np.int64)
-        work = functools.partial(
-            compiled(stored, working),
-            *(tensor.reshape(-1).view(stored) for tensor in (x, dy, out)),
-            facts,
-            np.array([b, c], working),
-            progress,
-            tuple(cut),
-            flags,
-            NEURON_CODES["relu" if name in _AS_RECTIFIER else name],
-            epsilon,
-            count or cut.outer * cut.inner,
-        )
-        threads = min(self.threads, cut.tasks, x.nbytes // _BYTES_A_THREAD)
-        if threads > 1:
-            self._helpers.offer(functools.partial(work, 0), threads - 1)
-        while not work(_PATIENCE):  # A helper lost its core in the middle of a task.
-            time.sleep(1e-4)
+        dgamma, dbeta, dslope = sums or (None, None, None)
+        partial = np.empty(SUM_ROWS * pieces * layout.channels) if pieces > 1 else None
+        operands = OPERANDS.pack(
+            id(x), id(dy), id(out), id(gamma), id(beta), id(a), id(mean), id(variance),
+            id(dgamma), id(dbeta), id(dslope), id(partial), count, epsilon, b, c,
+        )  # fmt: skip
+        self._helpers.run(program + operands, room, helpers)
 
 
-def _facts(cut: TaskPlan, norm: Norm | None, by: Moments | None, reduces: bool = True) -> Array:
-    rows = PIECES + (SUM_ROWS * cut.pieces if reduces and cut.pieces > 1 else 0)
-    padded = np.zeros((rows, cut.channels + LANES))  # Whole vectors are read from any column.
-    facts = padded[:, : cut.channels]
-    if norm is not None:
-        facts[0], facts[1] = norm.gamma, norm.beta
-        facts[SLOPE] = 1.0 if norm.neuron.name == "none" else norm.a
-    if by is not None:
-        facts[MEAN], facts[MEAN + 1] = by
-    return padded
-
-
-def _by_piece(cut: TaskPlan, facts: Array) -> Array:
-    return facts[PIECES:, : cut.channels].reshape(cut.pieces, SUM_ROWS, cut.channels)
-
-
-@np.errstate(all="ignore")
-def _moments(cut: TaskPlan, facts: Array) -> Moments:
-    if cut.pieces == 1:
-        return Moments(*facts[MEAN : MEAN + 2, : cut.channels].copy())
-    means, variances, _ = _by_piece(cut, facts).transpose(1, 0, 2)
-    shares = _shares(cut)
-    # Averaging differences keeps the mean of a constant channel exact.
-    mean = means[0] + (shares * (means - means[0])).sum(0)
-    return Moments(mean, (shares * (variances + (means - mean) ** 2)).sum(0))
-
-
-@functools.lru_cache(maxsize=64)
-def _shares(cut: TaskPlan) -> Array:
-    """The share of a channel's values in each piece, as a column."""
-    rows, runs = (
-        np.minimum(part, whole - np.arange(0, whole, part)) / whole
-        for whole, part in ((cut.outer, cut.rows), (cut.inner, cut.run))
-    )
-    return np.outer(rows, runs).reshape(-1, 1)
+@functools.lru_cache(maxsize=1024)
+def _program(
+    purpose: _Purpose,
+    reduces: bool,
+    writes: bool,
+    layout: Layout,
+    itemsize: int,
+    neuron: str,
+    flat: bool,
+    add: bool,
+    stream: bool,
+) -> tuple[bytes, int, int, int]:
+    """The plan packed with its stages; its pieces, its scratch, and the helpers it can use."""
+    forward, training = purpose == "forward", purpose == "training backward"
+    read = itemsize if forward else 2 * itemsize
+    two_passes = reduces and writes and (forward or training)
+    cut = plan(layout, read, two_passes)
+    kind = Specialty(itemsize, cut.planes, neuron, flat)
+    reduce = merge = write = 0
+    if reduces:
+        reduce = stages.moments(Specialty(itemsize, cut.planes)) if forward else stages.sums(kind)
+    if reduces and cut.pieces > 1:
+        merge = stages.merged_moments() if forward else stages.merged_sums(neuron == "prelu")
+    if writes:
+        aligned = cut.planes or cut.period > 0 or cut.channels * cut.inner % LANES == 0
+        kind = kind._replace(training=training, add=add, stream=stream and aligned)
+        write = stages.normalise(kind) if forward else stages.gradient(kind)
+    threads = min(cut.tasks, layout.per_channel * cut.channels * read // _BYTES_A_THREAD)
+    program = PROGRAM.pack(*cut, reduce, merge, write)
+    return program, cut.pieces, scratch_size(cut.pitch), max(threads - 1, 0)
 
 
 def open_kernels() -> Kernels:

@@ -1,154 +1,162 @@
-# mypy: disable-error-code="untyped-decorator"
 """The per-channel arithmetic between the passes, in float64, a vector of channels at a time.
 
 x is centred on its mean rounded to the working type, which is exact for values near that mean.
 What the rounding left over, the *residual*, goes into the other terms.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
-from normfold.runtime.layer.kernels.cpu.formulas import LANES
-from normfold.runtime.layer.kernels.cpu.lanes import (
-    add_up,
-    at_least_zero,
-    broadcast,
-    inverse_root,
-    load,
-    narrow,
-    store,
-    widen,
-)
-from normfold.runtime.layer.kernels.cpu.sweeps import (
-    CENTRE,
-    OFFSET,
-    SCALE,
-    SHIFT,
-    SUM_ROWS,
-    TILT,
-    A,
-    Job,
-    inlined,
-    internal,
-)
+from normfold.runtime.layer.kernels.cpu.formulas import LANES, Traced
+from normfold.runtime.layer.kernels.cpu.job import SUM_ROWS, Job, Tile
+from normfold.runtime.layer.kernels.cpu.tracing import Address, Mutable, Whole
 
-GAMMA, BETA, SLOPE, MEAN, VARIANCE, DGAMMA, DBETA, DSLOPE, PIECES = range(9)
-"""The rows of the table of facts. From PIECES on, each piece has SUM_ROWS rows for its results."""
+MOMENTS, GRADIENTS = ("mean", "variance"), ("dgamma", "dbeta", "dslope")
 
 
-class Channels(NamedTuple):
-    """The `size` channels of a tile, from column `first` of the facts, whose rows are `pitch`
-    apart. In the tables of terms and sums each has `spread` columns, repeated over `span`."""
-
-    facts: Any
-    pitch: int
-    first: int
-    size: int
-    spread: int
-    span: int
-    epsilon: float
+def _vectors(job: Job, count: Whole) -> Iterator[tuple[Whole, Whole]]:
+    """The first column of each vector of channels, and how many it has."""
+    for column in job.code.range(0, count, LANES):
+        yield column, (count - column).at_most(LANES)
 
 
-@inlined
-def _standardiser(job: Job, channels: Channels, at: int) -> tuple[Any, Any, Any]:
+def _reader(tile: Tile, column: Whole, live: Whole) -> Callable[[str], Traced]:
+    return lambda name: (tile.job.array(name) + tile.first + column).load(live)
+
+
+def _standardiser(tile: Tile, read: Callable[[str], Traced]) -> tuple[Traced, Traced, Traced]:
     """The centre, the residual, and s = 1 / sqrt(variance + epsilon)."""
-    mean = load(channels.facts, MEAN * channels.pitch + at, LANES)
-    variance = load(channels.facts, VARIANCE * channels.pitch + at, LANES)
-    centre = widen(narrow(mean, job.terms))
-    return centre, mean - centre, inverse_root(variance + broadcast(channels.epsilon))
+    mean, variance = map(read, MOMENTS)
+    centre = mean.resized(tile.working).resized(8)
+    return centre, mean - centre, 1.0 / (variance + tile.job.number("epsilon")).intrinsic("sqrt")
 
 
-@internal
-def set_terms(job: Job, channels: Channels, values: int) -> None:
-    """One column a channel. `values` is how many the gradients of gamma and beta are sums of."""
-    facts, pitch, terms = channels.facts, channels.pitch, job.terms
-    for column in range(0, channels.size, LANES):
-        at = channels.first + column
-        centre, residual, s = _standardiser(job, channels, at)
-        scale = load(facts, GAMMA * pitch + at, LANES) * s
-        shift = load(facts, BETA * pitch + at, LANES) - residual * scale
-        share = scale * broadcast(-1.0 / values)
-        tilt = share * s * load(facts, DGAMMA * pitch + at, LANES)
-        offset = share * load(facts, DBETA * pitch + at, LANES) - tilt * residual
-        a = load(facts, SLOPE * pitch + at, LANES)
-        store(terms, CENTRE * job.pitch + column, narrow(centre, terms), LANES, False)
-        store(terms, SCALE * job.pitch + column, narrow(scale, terms), LANES, False)
-        store(terms, SHIFT * job.pitch + column, narrow(shift, terms), LANES, False)
-        store(terms, A * job.pitch + column, narrow(a, terms), LANES, False)
-        store(terms, TILT * job.pitch + column, narrow(tilt, terms), LANES, False)
-        store(terms, OFFSET * job.pitch + column, narrow(offset, terms), LANES, False)
+def set_terms(tile: Tile, names: Sequence[str]) -> None:
+    for column, live in _vectors(tile.job, tile.size):
+        read = _reader(tile, column, live)
+        centre, residual, s = _standardiser(tile, read)
+        scale = read("gamma") * s
+        terms = {"centre": centre, "scale": scale, "shift": read("beta") - residual * scale}
+        if "a" in names:
+            terms["a"] = read("a")
+        if "tilt" in names:
+            share = scale * (-1.0 / tile.job.number("count"))
+            terms["tilt"] = share * s * read("dgamma")
+            terms["offset"] = share * read("dbeta") - terms["tilt"] * residual
+        for name in names:
+            (tile.by_channel[name] + column).store(terms[name])
+    _spread(tile, names)
 
 
-@internal
-def set_pivots(job: Job, channels: Channels, start: int, inner: int, row: int) -> None:
+def set_pivots(tile: Tile) -> None:
     """Centre each channel on its first value, so that a large mean cannot swamp the variance."""
-    batch = LANES if inner == 1 else 1
-    for column in range(0, channels.size, batch):
-        live = min(batch, channels.size - column)
-        pivot = load(job.x, start + column * inner, live)
-        store(job.terms, CENTRE * job.pitch + column, pivot, live, False)
-        at = row * channels.pitch + channels.first + column
-        store(channels.facts, at, widen(pivot), live, False)
+    code, inner = tile.code, tile.job.inner
+    batch = code.choose(inner == 1, LANES, 1)
+    for column in code.range(0, tile.size, batch):
+        pivots = (tile.x + tile.start + column * inner).load((tile.size - column).at_most(batch))
+        (tile.by_channel["centre"] + column).store(pivots)
+    _spread(tile, ["centre"])
 
 
-@internal
-def spread_terms(job: Job, channels: Channels, rows: int) -> None:
-    """From one column a channel to one a position. A period runs on by a vector, for shifting."""
-    terms, spread = job.terms, channels.spread
-    filled = channels.size * spread
-    for row in range(0, rows * job.pitch, job.pitch):
-        for channel in range(channels.size - 1 if spread > 1 else -1, -1, -1):
-            term, at = broadcast(terms[row + channel]), row + channel * spread
-            for column in range(0, spread, LANES):
-                store(terms, at + column, term, min(LANES, spread - column), False)
-        batch = min(filled, LANES)
-        for at in range(row + filled, row + channels.span + LANES, batch):
-            store(terms, at, load(terms, at - filled, LANES), batch, False)
+def _spread(tile: Tile, names: Sequence[str]) -> None:
+    """From one column a channel to one a position. A period runs on by a vector, for shifting.
+
+    Each store overwrites what the one before wrote too much.
+    """
+    if tile.kind.planes:
+        return
+    code, run, width = tile.code, tile.run, tile.width
+    for channel in code.range(0, code.choose(run > 1, tile.size, 0)):
+        for column in code.range(channel * run, (channel + 1) * run, LANES):
+            for name in names:
+                (tile.by_column[name] + column).store((tile.by_channel[name] + channel).broadcast())
+    for column in code.range(width, tile.span + LANES, width.at_most(LANES)):
+        for row in map(tile.by_column.__getitem__, names):
+            (row + column).store((row + (column - width)).load())
 
 
-@internal
-def clear_sums(job: Job, channels: Channels) -> None:
-    for at in range(0, SUM_ROWS * job.pitch, LANES):
-        store(job.sums, at, broadcast(0.0), LANES, False)
+def clear_sums(tile: Tile, rows: int) -> None:
+    for column in tile.code.range(0, (tile.size if tile.kind.planes else tile.span) + LANES, LANES):
+        for row in tile.sums[:rows]:
+            (row + column).store(tile.code.zeros(8))
 
 
-@internal
-def gather_sums(job: Job, channels: Channels, rows: int) -> None:
+def gather_sums(tile: Tile, rows: int) -> None:
     """From one column a position to one a channel."""
-    sums, spread = job.sums, channels.spread
-    filled = channels.size * spread
-    for row in range(0, rows * job.pitch, job.pitch):
-        for at in range(row + channels.span - 1, row + filled - 1, -1):
-            sums[at - filled] += sums[at]
-        for channel in range(channels.size if spread > 1 else 0):
-            total, at = broadcast(0.0), row + channel * spread
-            for column in range(0, spread, LANES):
-                total = total + load(sums, at + column, min(LANES, spread - column))
-            sums[row + channel] = add_up(total)
+    if tile.kind.planes:
+        return
+    code, run, width = tile.code, tile.run, tile.width
+    for at in code.range(width, tile.span, width):
+        for column, live in _vectors(tile.job, width):
+            for row in tile.sums[:rows]:
+                (row + column).store((row + column).load() + (row + at + column).load(live))
+    for channel in code.range(0, code.choose(run > 1, tile.size, 0)):
+        totals = [Mutable(code.zeros(8)) for _ in range(rows)]
+        for column, live in _vectors(tile.job, run):
+            for row, total in zip(tile.sums, totals, strict=False):
+                total.set(total.get() + (row + channel * run + column).load(live))
+        for row, total in zip(tile.sums, totals, strict=False):
+            (row + channel).store_first(total.get().total())
 
 
-@internal
-def finish_moments(job: Job, channels: Channels, values: int, row: int) -> None:
-    """Write the mean over the pivot in `row`, and the variance in the next."""
-    share = broadcast(1.0 / values)
-    for column in range(0, channels.size, LANES):
-        at, live = (
-            row * channels.pitch + channels.first + column,
-            min(LANES, channels.size - column),
-        )
-        gap = load(job.sums, column, LANES) * share
-        variance = load(job.sums, job.pitch + column, LANES) * share - gap * gap
-        store(channels.facts, at, load(channels.facts, at, LANES) + gap, live, False)
-        store(channels.facts, at + channels.pitch, at_least_zero(variance), live, False)
+def _of_piece(job: Job, piece: Whole, row: int) -> Address:
+    return job.array("partial") + (piece * SUM_ROWS + row) * job.channels
 
 
-@internal
-def finish_sums(job: Job, channels: Channels, row: int) -> None:
-    """Write the gradients of gamma, beta and the slope, from `row` on."""
-    facts, pitch = channels.facts, channels.pitch
-    for column in range(0, channels.size, LANES):
-        _, residual, s = _standardiser(job, channels, channels.first + column)
-        at, live = row * pitch + channels.first + column, min(LANES, channels.size - column)
-        plain, weighted = load(job.sums, column, LANES), load(job.sums, job.pitch + column, LANES)
-        store(facts, at, (weighted - residual * plain) * s, live, False)
-        store(facts, at + pitch, plain, live, False)
-        store(facts, at + 2 * pitch, load(job.sums, 2 * job.pitch + column, LANES), live, False)
+def _results(tile: Tile, names: Sequence[str]) -> list[Address]:
+    job = tile.job
+    return [
+        tile.code.either(job.pieces > 1, _of_piece(job, tile.piece, row), job.array(name))
+        + tile.first
+        for row, name in enumerate(names)
+    ]
+
+
+def finish_moments(tile: Tile) -> None:
+    means, variances = _results(tile, MOMENTS)
+    share = 1.0 / (tile.rows * tile.run).as_lanes()
+    for column, live in _vectors(tile.job, tile.size):
+        gap, square = ((row + column).load() * share for row in tile.sums[:2])
+        variance = square - gap * gap
+        (means + column).store((tile.by_channel["centre"] + column).load().resized(8) + gap, live)
+        (variances + column).store(variance.choose(variance < 0.0, 0.0, variance), live)
+
+
+def finish_gradients(tile: Tile, rows: int) -> None:
+    results = _results(tile, GRADIENTS[:rows])
+    for column, live in _vectors(tile.job, tile.size):
+        _, residual, s = _standardiser(tile, _reader(tile, column, live))
+        plain, weighted, *slope = ((row + column).load() for row in tile.sums[:rows])
+        values = (weighted - residual * plain) * s, plain, *slope
+        for result, value in zip(results, values, strict=True):
+            (result + column).store(value, live)
+
+
+def merge_moments(job: Job) -> None:
+    """Of all pieces. Averaging differences keeps the mean of a constant channel exact."""
+    code, count = job.code, (job.outer * job.inner).as_lanes()
+
+    def pieces(column: Whole, live: Whole) -> Iterator[tuple[Traced, Traced, Traced]]:
+        for piece in code.range(0, job.pieces):
+            _, rows, run = job.extent(piece)
+            mean, variance = ((_of_piece(job, piece, row) + column).load(live) for row in (0, 1))
+            yield (rows * run).as_lanes() / count, mean, variance
+
+    for column, live in _vectors(job, job.channels):
+        pivot = (job.array("partial") + column).load(live)
+        gap, spread = Mutable(code.zeros(8)), Mutable(code.zeros(8))
+        for share, mean, _ in pieces(column, live):
+            gap.set(share.fma(mean - pivot, gap.get()))
+        centre = pivot + gap.get()
+        for share, mean, variance in pieces(column, live):
+            spread.set(share.fma((mean - centre).fma(mean - centre, variance), spread.get()))
+        (job.array("mean") + column).store(centre, live)
+        (job.array("variance") + column).store(spread.get(), live)
+
+
+def merge_gradients(job: Job, rows: int) -> None:
+    for column, live in _vectors(job, job.channels):
+        for row, name in enumerate(GRADIENTS[:rows]):
+            total = Mutable(job.code.zeros(8))
+            for piece in job.code.range(0, job.pieces):
+                total.set(total.get() + (_of_piece(job, piece, row) + column).load(live))
+            (job.array(name) + column).store(total.get(), live)

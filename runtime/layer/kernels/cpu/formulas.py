@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
 
 LANES = 16
 """One AVX-512 register of float32; LLVM splits it for AVX2 and Arm. Being the same on all
 machines, it fixes the order of every sum."""
 
 INT32 = ir.IntType(32)
+FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
+"""By their size in bytes."""
 
 
 class FloatFormat(NamedTuple):
@@ -38,7 +39,8 @@ def splat(builder: Any, scalar: Any) -> Any:
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, arguments)
 
 
 def _operator(instruction: str, swapped: bool = False) -> Callable[["Traced", Any], "Traced"]:
@@ -58,7 +60,10 @@ class Traced:
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
-        self.format = _FORMATS[str(value.type.element)]
+
+    @property
+    def format(self) -> FloatFormat:
+        return _FORMATS[str(self.value.type.element)]
 
     __add__, __radd__ = _operator("fadd"), _operator("fadd", swapped=True)
     __sub__, __rsub__ = _operator("fsub"), _operator("fsub", swapped=True)
@@ -87,6 +92,23 @@ class Traced:
         values = [self.like(other).value for other in (self, *others)]
         return Traced(self.builder, call(self.builder, name, self.value.type, *values))
 
+    def fma(self, factor: "Traced | float", term: "Traced | float") -> "Traced":
+        return self.intrinsic("fmuladd", factor, term)
+
+    def resized(self, size: int) -> "Traced":
+        """As floats of that many bytes."""
+        kind = ir.VectorType(FLOATS[size], LANES)
+        convert = self.builder.fpext if 8 * size > self.format.bits else self.builder.fptrunc
+        return Traced(self.builder, convert(self.value, kind))
+
+    def total(self) -> "Traced":
+        """The sum of all lanes, in the first."""
+        x = self.value
+        for half in (LANES >> k for k in range(1, LANES.bit_length())):
+            picks = (ir.VectorType(INT32, half)(list(range(i, i + half))) for i in (0, half))
+            x = self.builder.fadd(*(self.builder.shuffle_vector(x, x, pick) for pick in picks))
+        return Traced(self.builder, splat(self.builder, self.builder.extract_element(x, INT32(0))))
+
     def integers(self, value: int) -> Any:
         return ir.VectorType(ir.IntType(self.format.bits), LANES)([value] * LANES)
 
@@ -101,7 +123,7 @@ def _polynomial(x: Traced, coefficients: Sequence[float]) -> Traced:
     """Σ coefficients[k] x^k"""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total.intrinsic("fmuladd", x, coefficient)
+        total = total.fma(x, coefficient)
     return total
 
 
@@ -111,9 +133,9 @@ def _exponentials(x: Traced) -> tuple[Traced, Traced]:
     limit = (bias + mantissa + 2) * math.log(2)
     x = x.choose(x < -limit, -limit, x.choose(x > limit, limit, x))
     rounder = x.like(1.5 * 2**mantissa)  # Adding it leaves n in the low bits.
-    rounded = x.intrinsic("fmuladd", 1 / math.log(2), rounder)
+    rounded = x.fma(1 / math.log(2), rounder)
     n, whole = rounded - rounder, builder.sub(rounded.bits(), rounder.bits())
-    r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
     small = r * _polynomial(r, [1 / math.factorial(k + 1) for k in range(terms)])
     y = small + 1.0
     half = builder.ashr(whole, x.integers(1))
@@ -158,17 +180,15 @@ def _lane_by_lane(name: str, *operands: Traced) -> Traced:
     """A function of the C library."""
     builder, kind = operands[0].builder, operands[0].value.type
     name += "f" * (operands[0].format.bits == 32)
-    result = cgutils.alloca_once(builder, kind)
-    with cgutils.for_range(builder, INT32(LANES)) as loop:
-        scalars = [builder.extract_element(operand.value, loop.index) for operand in operands]
-        slot = builder.gep(builder.bitcast(result, kind.element.as_pointer()), [loop.index])
-        builder.store(call(builder, name, kind.element, *scalars), slot)
-    return Traced(builder, builder.load(result))
+    result = kind(ir.Undefined)
+    for lane in map(INT32, range(LANES)):
+        scalars = [builder.extract_element(operand.value, lane) for operand in operands]
+        result = builder.insert_element(result, call(builder, name, kind.element, *scalars), lane)
+    return Traced(builder, result)
 
 
 _FUNCTIONS: dict[str, Callable[..., Traced]] = {
     "abs": abs,
-    "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": lambda x: _exponentials(x)[0],
     "expm1": lambda x: _exponentials(x)[1],
     "log": _log,
@@ -180,26 +200,6 @@ _FUNCTIONS: dict[str, Callable[..., Traced]] = {
 }
 
 
-def emit_formula(builder: Any, text: str, *operands: Any) -> Any:
-    """The vector that a formula of the neuron table gives for the vectors x, a, b and c."""
-    names = {name: Traced(builder, value) for name, value in zip("xabc", operands, strict=False)}
-    x = names["x"]
-    return x.like(eval(text, {**_FUNCTIONS, "choose": x.choose}, names)).value
-
-
-def formula_switch(module: Any, name: str, texts: Sequence[str], kind: Any) -> Any:
-    """The function (index, x, a, b, c) -> texts[index], which the module needs only once."""
-    name = f"normfold.{name}.{kind.element}"
-    if name in module.globals:
-        return module.globals[name]
-    function = ir.Function(module, ir.FunctionType(kind, [ir.IntType(64), *[kind] * 4]), name)
-    function.linkage = "linkonce_odr"
-    function.attributes.add("noinline")
-    function.attributes.add("nounwind")
-    entry, *cases = (function.append_basic_block() for _ in range(len(texts) + 1))
-    switch = ir.IRBuilder(entry).switch(function.args[0], cases[0])
-    for index, (text, case) in enumerate(zip(texts, cases, strict=True)):
-        switch.add_case(index, case)
-        builder = ir.IRBuilder(case)
-        builder.ret(emit_formula(builder, text, *function.args[1:]))
-    return function
+def formula(text: str, x: Traced, **parameters: Traced) -> Traced:
+    """What a formula of the neuron table gives for x, and for its a, b and c."""
+    return x.like(eval(text, {**_FUNCTIONS, "choose": x.choose}, {"x": x, **parameters}))

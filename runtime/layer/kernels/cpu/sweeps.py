@@ -1,243 +1,160 @@
-# mypy: disable-error-code="untyped-decorator"
-"""The four passes over the data, and the order in which they walk a tile.
+"""The orders in which a pass walks a tile.
 
 The innermost loop is a *strip*: vectors at a fixed step that share their per-channel terms, which
-so stay in registers. Terms and sums are tables with one column for each lane position. With
-d = x - centre and z = d * scale + shift:
-
-    MOMENTS    Σ d, Σ d²
-    NORMALISE  out = f(z)
-    SUMS       Σ g, Σ g d, Σ dy min(z, 0)       where g = dy f′(z)
-    GRADIENT   out = g * scale + d * tilt + offset
+so stay in registers. A pass that writes first steps to a vector boundary. One that sums does not,
+since its result would then depend on the address.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-from numba import njit
+from normfold.runtime.layer.kernels.cpu.formulas import LANES, Traced
+from normfold.runtime.layer.kernels.cpu.job import Tile
+from normfold.runtime.layer.kernels.cpu.plan import LONGEST_SUM
+from normfold.runtime.layer.kernels.cpu.tracing import Mutable, Whole
 
-from normfold.runtime.layer.kernels.cpu.formulas import LANES
-from normfold.runtime.layer.kernels.cpu.lanes import (
-    NEURON_CODES,
-    activate,
-    broadcast,
-    derivative,
-    fma,
-    keep,
-    load,
-    prefetch,
-    slope_derivative,
-    store,
-    to_boundary,
-    widen,
-    zeros,
-)
-from normfold.runtime.layer.kernels.cpu.plan import DEPTH
+Terms = dict[str, Traced]
+Summand = Callable[[Terms, Whole, Whole | None, list[Traced]], list[Traced]]
+"""The sums, with the vector at an index added to them, or only its first lanes."""
 
-MOMENTS, NORMALISE, SUMS, GRADIENT = range(4)
-CENTRE, SCALE, SHIFT, A, TILT, OFFSET = range(6)
-TERM_ROWS, SUM_ROWS = 6, 3
-_RECTIFIER = NEURON_CODES["relu"]
-
-internal = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
-)
-
-
-class Job(NamedTuple):
-    """Pointers to the tensors and to one thread's tables, whose rows are `pitch` apart."""
-
-    x: Any
-    dy: Any
-    out: Any
-    terms: Any
-    sums: Any
-    pitch: int
-    neuron: int
-    b: Any
-    c: Any
-    training: bool
-    add: bool
-    stream: bool
-
-
-class Tile(NamedTuple):
-    """`rows` runs of `width` values. Along a run the terms repeat with the `period`, if not 0."""
-
-    start: int
-    rows: int
-    stride: int
-    width: int
-    period: int
+Written = Callable[[Terms, Whole, Whole | None], Traced]
+"""What is to be written at an index."""
 
 
 class _Strip(NamedTuple):
-    """`length` vectors, `step` values apart, each of `live` values."""
+    """`length` vectors, `step` values apart, whole or each of `live` values."""
 
-    at: int
-    length: int
-    step: int
-    column: int
-    live: int
-    ahead: int
-    neuron: int
+    at: Whole
+    length: Whole | int
+    step: Whole | int
+    live: Whole | None = None
 
 
-@inlined
-def _term(job: Job, row: int, column: int) -> Any:
-    return load(job.terms, row * job.pitch + column, LANES)
+def _of_channel(tile: Tile, names: Sequence[str], channel: Whole | int) -> Terms:
+    return {name: (tile.by_channel[name] + channel).broadcast() for name in names}
 
 
-@inlined
-def _terms(job: Job, column: int) -> Any:
-    return (
-        _term(job, CENTRE, column),
-        _term(job, SCALE, column),
-        _term(job, SHIFT, column),
-        _term(job, A, column),
-        _term(job, TILT, column),
-        _term(job, OFFSET, column),
-    )
+def _of_column(tile: Tile, names: Sequence[str], column: Whole) -> Terms:
+    return {name: (tile.by_column[name] + column).load() for name in names}
 
 
-@inlined
-def _accumulate(job: Job, row: int, column: int, values: Any) -> None:
-    at = row * job.pitch + column
-    store(job.sums, at, load(job.sums, at, LANES) + values, LANES, False)
+def _sum_strip(
+    tile: Tile, summand: Summand, terms: Terms, strip: _Strip, sums: list[Mutable[Traced]]
+) -> None:
+    for at in tile.code.range(strip.at, strip.at + strip.length * strip.step, strip.step):
+        values = summand(terms, at, strip.live, [total.get() for total in sums])
+        for total, value in zip(sums, values, strict=True):
+            total.set(value)
 
 
-@inlined
-def _sum_moments(job: Job, strip: _Strip) -> None:
-    at, count, step, column, live, ahead, _ = strip
-    centre = _term(job, CENTRE, column)
-    total = squares = widen(zeros(centre))
-    for _ in range(count):
-        prefetch(job.x, at + ahead)
-        wide = widen(keep(load(job.x, at, live) - centre, live))
-        total, squares = total + wide, fma(wide, wide, squares)
-        at += step
-    _accumulate(job, 0, column, total)
-    _accumulate(job, 1, column, squares)
-
-
-@inlined
-def _sum_gradients(job: Job, strip: _Strip) -> None:
-    at, count, step, column, live, ahead, neuron = strip
-    centre, scale, shift, a, _, _ = _terms(job, column)
-    b, c = broadcast(job.b), broadcast(job.c)
-    plain = weighted = by_slope = zeros(centre)
-    for _ in range(count):
-        prefetch(job.x, at + ahead)
-        prefetch(job.dy, at + ahead)
-        d, incoming = keep(load(job.x, at, live) - centre, live), load(job.dy, at, live)
-        z = fma(d, scale, shift)
-        g = keep(incoming * derivative(neuron, z, a, b, c), live)
-        plain, weighted = plain + g, fma(g, d, weighted)
-        by_slope = fma(incoming, slope_derivative(z), by_slope)
-        at += step
-    _accumulate(job, 0, column, widen(plain))
-    _accumulate(job, 1, column, widen(weighted))
-    _accumulate(job, 2, column, widen(by_slope))
-
-
-@inlined
-def _result(work: int, job: Job, strip: _Strip, terms: Any, at: int) -> Any:
-    centre, scale, shift, a, tilt, offset = terms
-    b, c, live = broadcast(job.b), broadcast(job.c), strip.live
-    prefetch(job.x, at + strip.ahead)
-    d = load(job.x, at, live) - centre
-    if work == NORMALISE:
-        return activate(strip.neuron, fma(d, scale, shift), a, b, c)
-    prefetch(job.dy, at + strip.ahead)
-    g = load(job.dy, at, live) * derivative(strip.neuron, fma(d, scale, shift), a, b, c)
-    dx = fma(g, scale, fma(d, tilt, offset)) if job.training else g * scale
-    return dx + load(job.out, at, live) if job.add else dx
-
-
-@inlined
-def _write(work: int, job: Job, strip: _Strip, fours: int) -> None:
+def _write_strip(tile: Tile, outcome: Written, terms: Terms, strip: _Strip) -> None:
     """Loads go four at a time, ahead of their stores. Large arrays often lie a few bytes more than
     a power of two apart, and the processor then makes each load wait for the store before it."""
-    at, count, step, column, live, _, _ = strip
-    terms = _terms(job, column)
-    stream = job.stream and step % LANES == 0 and to_boundary(job.out, at) == 0
-    for _ in range(fours):
-        first = _result(work, job, strip, terms, at)
-        second = _result(work, job, strip, terms, at + step)
-        third = _result(work, job, strip, terms, at + 2 * step)
-        fourth = _result(work, job, strip, terms, at + 3 * step)
-        store(job.out, at, first, live, stream)
-        store(job.out, at + step, second, live, stream)
-        store(job.out, at + 2 * step, third, live, stream)
-        store(job.out, at + 3 * step, fourth, live, stream)
-        at += 4 * step
-    for _ in range(count - 4 * fours):
-        store(job.out, at, _result(work, job, strip, terms, at), live, stream)
-        at += step
+    start, count, step, live = strip
+    cheap = live is None and tile.kind.neuron in ("none", "relu", "prelu")
+    for batch in (4, 1) if cheap else (1,):
+        stop = start + count // batch * batch * step
+        for at in tile.code.range(start, stop, batch * step):
+            places = [at + index * step for index in range(batch)]
+            for place, values in [(place, outcome(terms, place, live)) for place in places]:
+                (tile.out + place).store(values, live, tile.kind.stream)
+        start, count = stop, count % batch
 
 
-@inlined
-def _run(work: int, job: Job, strip: _Strip, fours: int) -> None:
-    if work == MOMENTS:
-        _sum_moments(job, strip)
-    elif work == SUMS:
-        _sum_gradients(job, strip)
-    elif work == NORMALISE:
-        _write(NORMALISE, job, strip, fours)
-    else:
-        _write(GRADIENT, job, strip, fours)
+def sum_up(tile: Tile, names: Sequence[str], summand: Summand, rows: int, size: int) -> None:
+    """Add to the first `rows` of the table of sums, by way of floats of `size` bytes."""
+    code, depth, run = tile.code, tile.job.depth, tile.run
+
+    def zeros() -> list[Mutable[Traced]]:
+        return [Mutable(code.zeros(size)) for _ in range(rows)]
+
+    if not tile.kind.planes:
+        for column, strip in _column_strips(tile, writes=False):
+            _sum_strip(tile, summand, _of_column(tile, names, column), strip, sums := zeros())
+            for row, total in zip(tile.sums, sums, strict=False):
+                (row + column).store((row + column).load() + total.get().resized(8))
+        return
+
+    for top in code.range(0, tile.rows, depth):
+        for channel in code.range(0, tile.size):
+            terms = _of_channel(tile, names, channel)
+            for left in code.range(0, run, LONGEST_SUM * LANES):
+                length, sums = (run - left).at_most(LONGEST_SUM * LANES), zeros()
+                whole, rest = length // LANES, length % LANES
+                for index in code.range(top, (top + depth).at_most(tile.rows)):
+                    at = tile.start + index * tile.stride + channel * run + left
+                    _sum_strip(tile, summand, terms, _Strip(at, whole, LANES), sums)
+                    with code.when(rest > 0):
+                        tail = _Strip(at + whole * LANES, 1, LANES, rest)
+                        _sum_strip(tile, summand, terms, tail, sums)
+                for row, total in zip(tile.sums, sums, strict=False):
+                    held = (row + channel).broadcast()
+                    (row + channel).store_first(held + total.get().resized(8).total())
 
 
-@internal
-def _block(
-    work: int, job: Job, start: int, rows: int, stride: int, width: int, column: int, ahead: int
-) -> None:
-    """A few rows at a time, from left to right. The terms start at `column`.
+def write_out(tile: Tile, names: Sequence[str], outcome: Written) -> None:
+    """In planes, a vector that straddles two channels takes its terms from both."""
+    if not tile.kind.planes:
+        for column, strip in _column_strips(tile, writes=True):
+            _write_strip(tile, outcome, _of_column(tile, names, column), strip)
+        return
 
-    The rectifier has a loop of its own, with no call in it to spill the registers.
+    code, out = tile.code, tile.out
+    for start in code.range(tile.start, tile.start + tile.rows * tile.stride, tile.stride):
+        _prefetch_ends(tile, start + 2 * tile.stride)
+        head, end = (out + start).to_boundary().at_most(tile.run), start + tile.width
+        (out + start).store(outcome(_of_channel(tile, names, 0), start, head), head)
+        cursor = Mutable(start + head)
+        for channel in code.range(0, tile.size):
+            terms, stop = _of_channel(tile, names, channel), start + (channel + 1) * tile.run
+            whole = (stop - cursor.get()) // LANES
+            _write_strip(tile, outcome, terms, _Strip(cursor.get(), whole, LANES))
+            cursor.set(at := cursor.get() + whole * LANES)
+            with code.when(stop < end):
+                own, next_ = (stop - at).first_lanes(), _of_channel(tile, names, channel + 1)
+                mixed = {name: term.choose(own, term, next_[name]) for name, term in terms.items()}
+                (out + at).store(outcome(mixed, at, None), None, tile.kind.stream)
+                cursor.set(at + LANES)
+        at = cursor.get()
+        (out + at).store(outcome(_of_channel(tile, names, tile.size - 1), at, end - at), end - at)
+
+
+def _prefetch_ends(tile: Tile, start: Whole) -> None:
+    """The ends of a row share lines with other tiles. A store that waits for one of them holds up
+    all the streamed stores behind it."""
+    if tile.kind.stream:
+        (tile.out + start).prefetch()
+        (tile.out + start + (tile.width - 1)).prefetch()
+
+
+def _column_strips(tile: Tile, writes: bool) -> Iterator[tuple[Whole, _Strip]]:
+    """Strips that go down a few rows, from left to right, with the column of their terms.
+
+    A tile is three blocks: the values before a boundary, the whole periods, and the rest.
     """
-    whole = width - width % LANES
-    depth = DEPTH if width > LANES else 256
-    for row in range(0, rows, depth):
-        at, count, left = start + row * stride, min(depth, rows - row), 0
-        while job.neuron == _RECTIFIER and left < whole:
-            strip = _Strip(at + left, count, stride, column + left, LANES, ahead, _RECTIFIER)
-            _run(work, job, strip, count // 4)
-            left += LANES
-        while left < whole:
-            strip = _Strip(at + left, count, stride, column + left, LANES, ahead, job.neuron)
-            _run(work, job, strip, 0)
-            left += LANES
-        if left < width:
-            strip = _Strip(at + left, count, stride, column + left, width - left, ahead, job.neuron)
-            _run(work, job, strip, 0)
+    code, period = tile.code, tile.job.period
+    periodic = period > 0
+    length = code.choose(periodic, tile.rows * tile.width, tile.width)
+    height, step = code.choose(periodic, 1, tile.rows), code.choose(periodic, period, tile.stride)
+    head = (tile.out + tile.start).to_boundary().at_most(length) if writes else code.whole(0)
+    repeats = code.choose(periodic, (length - head) // step, 0)
+    rest = length - head - repeats * period
+    if writes and tile.kind.stream:
+        for row in code.range(0, height):
+            _prefetch_ends(tile, tile.start + row * step)
 
+    for block in code.range(0, 3):
 
-@internal
-def sweep(work: int, job: Job, tile: Tile, ahead: int) -> None:
-    """One pass over a tile, which prefetches the values that lie `ahead` of those it reads.
+        def pick(*choices: Whole | int, block: Whole = block) -> Whole:
+            return code.choose(block == 0, choices[0], code.choose(block == 1, *choices[1:]))
 
-    A pass that writes first steps to a vector boundary. One that sums does not, since its result
-    would then depend on the address.
-    """
-    start, rows, stride, width, period = tile
-    writes = work in (NORMALISE, GRADIENT)
-    depth, runs, step = (1, rows, period) if period else (rows, 1, stride)
-    for at in range(start, start + runs * stride, stride):
-        head = min(to_boundary(job.out, at), width) if writes else 0
-        repeats, rest = divmod(width - head, period) if period else (0, width - head)
-        if writes and job.stream:
-            # The ends of a run share lines with other tiles. A store that waits for one of them
-            # holds up all the streamed stores behind it.
-            for later in range(
-                at + 2 * stride * (period > 0), at + (3 if period else rows) * stride, stride
-            ):
-                prefetch(job.out, later)
-                prefetch(job.out, later + width - 1)
-        if head:
-            _block(work, job, at, depth, step, head, np.int64(0), ahead)
-        if repeats:
-            _block(work, job, at + head, repeats, step, period, head, ahead)
-        if rest:
-            _block(work, job, at + width - rest, depth, step, rest, head, ahead)
+        start, first = tile.start + pick(0, head, length - rest), pick(0, head, head)
+        rows, width = pick(height, repeats, height), pick(head, period, rest)
+        whole = width - width % LANES
+        depth = code.choose(width > LANES, tile.job.depth, LONGEST_SUM)
+        for top in code.range(0, code.choose(width > 0, rows, 0), depth):
+            at, count = start + top * step, (rows - top).at_most(depth)
+            for left in code.range(0, whole, LANES):
+                yield first + left, _Strip(at + left, count, step)
+            with code.when(whole < width):
+                yield first + whole, _Strip(at + whole, count, step, width - whole)
