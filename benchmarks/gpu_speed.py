@@ -5,11 +5,11 @@
 Needs the extras `cuda` and `gpu`, and a CUDA build of PyTorch. A time is that of many calls in a
 row, up to the moment when the device has finished, divided by their number; so it includes
 Python's overhead wherever the device would wait for it. The best of five turns counts. Every
-result is first compared with PyTorch's.
+result is first compared with PyTorch's. WGSL shows as nan where no GPU adapter takes the type.
 """
 
 import argparse
-import statistics
+import math
 import time
 
 import numpy as np
@@ -17,7 +17,8 @@ import torch
 import torch._functorch.config
 
 import normfold
-from normfold.converter.jobs.devices import list_devices
+from normfold.runtime.engines import gpu_adapter
+from normfold.runtime.layer.kernels.protocol import kernels_for
 
 SHAPES = [(64, 64, 112, 112), (64, 256, 56, 56), (64, 512, 28, 28), (64, 2048, 7, 7)]
 PASSES = ("inference", "training forward", "backward")
@@ -88,7 +89,17 @@ def on_host(result):
     return np.asarray(result.detach().cpu() if torch.is_tensor(result) else result, np.float32)
 
 
-def measure(shape, dtype, memory_format):
+def has_wgsl(half):
+    try:
+        adapter, dtypes = gpu_adapter.find_adapter(), kernels_for("gpu").dtypes
+    except normfold.NormfoldError as error:
+        print(f"WGSL: {error}")
+        return False
+    print(f"WGSL: {gpu_adapter.describe(adapter)}, in {' and '.join(map(str, dtypes))}")
+    return not gpu_adapter.is_software(adapter) and (np.float16 in dtypes or not half)
+
+
+def measure(shape, dtype, memory_format, wgsl):
     """Seconds by pass and contestant."""
     torch.manual_seed(0)
     torch.compiler.reset()  # Or a second shape would be compiled as a dynamic one.
@@ -101,14 +112,15 @@ def measure(shape, dtype, memory_format):
     wait = torch.cuda.synchronize
     contestants = {
         "CUDA": (normfold_calls("cuda", x, dy, out, vectors), wait),
-        "WGSL": wgsl_calls(x, dy, vectors),
         "cuDNN": (pytorch_calls(x, dy, vectors, lambda function: function), wait),
         "torch.compile": (pytorch_calls(x, dy, vectors, torch.compile), wait),
     }
+    if wgsl:
+        contestants["WGSL"] = wgsl_calls(x, dy, vectors)
     copy, times = seconds(lambda: out.copy_(x), wait), {}
     for name in PASSES:
         expected = on_host(contestants["cuDNN"][0][name]())
-        times[name] = {"copy": copy}
+        times[name] = {"copy": copy, "WGSL": math.nan}
         for who, (calls, finish) in contestants.items():
             error = np.linalg.norm(on_host(calls[name]()) - expected) / np.linalg.norm(expected)
             assert error < 1e-2, (shape, name, who, error)
@@ -126,20 +138,19 @@ def main():
     torch.backends.cudnn.benchmark = True
     torch._functorch.config.donated_buffer = False  # One graph is differentiated many times.
 
-    for device in list_devices():
-        if device.use == "BatchNorm layer" and device.name in ("gpu", "cuda"):
-            print(f"{device.name}: {device.detail}")
+    print(f"CUDA: {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    wgsl = has_wgsl(args.half)
     headings = ["shape", "pass", *(f"{who} µs" for who in COLUMNS), *RATIOS]
     print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     ratios = {name: [] for name in PASSES}
     for shape in SHAPES:
-        for name, times in measure(shape, dtype, memory_format).items():
+        for name, times in measure(shape, dtype, memory_format, wgsl).items():
             ratios[name].append([times[above] / times[below] for above, below in RATIOS.values()])
             cells = [f"{1e6 * times[who]:.0f}" for who in COLUMNS]
             cells += [f"{ratio:.2f}" for ratio in ratios[name][-1]]
             print(f"| {'×'.join(map(str, shape))} | {name} | {' | '.join(cells)} |", flush=True)
     for name, rows in ratios.items():
-        means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*rows, strict=True))
+        means = (f"{mean:.2f}" for mean in np.exp(np.log(rows).mean(0)))
         print(f"| geometric mean | {name} |{' |' * len(COLUMNS)} {' | '.join(means)} |")
 
 
