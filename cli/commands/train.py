@@ -10,9 +10,11 @@ import click
 from normfold.cli.options.common import FRACTION, PATH
 from normfold.cli.options.outputs import tuning_options
 from normfold.cli.show.conversion import parity_exit, show_conversion
-from normfold.cli.show.terminal import count, emit_json, progress, say, warn
+from normfold.cli.show.terminal import count, emit_json, progress, say, table, warn
 
 if TYPE_CHECKING:
+    from normfold.converter.jobs.new_head import HeadReport
+    from normfold.converter.jobs.train import TrainReport
     from normfold.runtime.samples.folders import ClassFolders
     from normfold.runtime.training.trainer import Epoch, TrainingStep
 
@@ -29,9 +31,15 @@ def _choice(flag: str, *choices: str, purpose: str | None = None) -> Callable[[A
 @click.command("train")
 @tuning_options
 @click.option("--labels", metavar="KEY", help="The labels in --inputs; class folders need none.")
-@_choice("--params", "norms", "all", purpose="Train gamma and beta, or every weight.")
+@_choice(
+    "--params",
+    *("norms", "all", "head", "head+norms", "head+all"),
+    purpose="Train gamma and beta, or every weight, or a new last layer for new classes.",
+)
 @click.option("--epochs", type=click.IntRange(1), default=3, show_default=True)
-@click.option("--lr", type=_AMOUNT, default=1e-3, show_default=True, help="The learning rate.")
+@click.option(
+    "--lr", type=_AMOUNT, help="The learning rate.  [default: 1e-3; Adam's is 1e-5 for head+all]"
+)
 @_choice("--optimizer", "adam", "sgd")
 @click.option("--momentum", type=FRACTION, help="SGD's momentum or Adam's beta1.  [default: 0.9]")
 @click.option("--clip", type=_AMOUNT, default=0.0, help="Clip each gradient to ± this.")
@@ -39,7 +47,11 @@ def _choice(flag: str, *choices: str, purpose: str | None = None) -> Callable[[A
 @_choice("--loss", "cross-entropy", "squared-error")
 @click.option("--loss-weight", type=float, default=1.0, help="Multiplies the loss.")
 @click.option("--target", metavar="NAME", help="The output, or any other tensor, to train.")
-@_choice("--statistics", "live", "frozen", purpose="Normalise by each batch, or as stored.")
+@click.option(
+    "--statistics",
+    type=click.Choice(["live", "frozen"]),
+    help="Normalise by each batch, or as stored.  [default: live, but frozen after a new head]",
+)
 @click.option("--validation", type=FRACTION, default=0.0, help="The share of samples to hold out.")
 @click.option(
     "--checkpoint",
@@ -63,39 +75,82 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Fine-tune a model on labelled samples.
+    """Fine-tune a model on labelled samples, or teach it new classes.
 
     MODEL is an .onnx, .mlpackage or .mlmodel file.
     """
     from normfold.converter.jobs.train import train
     from normfold.runtime.layer.kernels.optimizers import SGD, Adam
+    from normfold.runtime.training.recipe import usual_rate
 
     settings = {"weight_decay": weight_decay, "gradient_clipping": clip}
     if momentum is not None:
         settings["momentum" if optimizer == "sgd" else "beta1"] = momentum
-    chosen = SGD(**settings) if optimizer == "sgd" else Adam(**settings)
-    with _reporting(flags["resume"]) as advance, parity_exit(as_json):
-        report = train(source, *outputs, optimizer=chosen, progress=advance, **flags)
+    chosen = (
+        SGD(**settings) if optimizer == "sgd" else Adam(usual_rate(flags["params"]), **settings)
+    )
+    with _reporting(flags["resume"]) as bars, parity_exit(as_json):
+        report = train(source, *outputs, optimizer=chosen, **bars, **flags)
     if as_json:
         emit_json(report)
     else:
-        resumed = "" if report.resumed_at is None else f", resumed after step {report.resumed_at:,}"
-        say(
-            f"Trained {count(report.parameters, 'parameter')} on {count(report.samples, 'sample')} "
-            f"for {count(len(report.epochs), 'epoch')}{resumed}"
-        )
-        if report.class_folders is not None:
-            say(f"  {_mapping(report.class_folders)}")
-        say(f"  Last epoch: {_scores(report.epochs[-1])}")
+        if report.head is not None:
+            _show_head(report, report.head)
+        if report.epochs:
+            _show_steps(report)
         show_conversion(report.conversion)
     for warning in report.conversion.warnings:
         warn(warning)
 
 
+def _show_head(report: "TrainReport", head: "HeadReport") -> None:
+    place = "on the model's end" if head.replaced is None else f"in place of '{head.replaced}'"
+    say(
+        f"Fitted a head for {len(head.classes):,} classes to {count(report.samples, 'sample')}, "
+        f"with {count(head.features, 'feature')}, {place}"
+    )
+    if head.preprocessing is not None:
+        say(f"  Chosen for the pictures, and saved with the model: {head.preprocessing}")
+    if head.accuracy is None or head.interval is None:
+        say("  Its accuracy is unknown: no class has a sample to spare.")
+    else:
+        low, high = head.interval
+        say(f"  Cross-validated accuracy: {head.accuracy:.1%} (likely {low:.0%} to {high:.0%})")
+    if head.validation_accuracy is not None:
+        held_out = count(report.validation_samples, "validation sample")
+        say(f"  On {held_out}: {head.validation_accuracy:.1%}")
+    shown = head.classes
+    if len(shown) > _SHOWN_FOLDERS:
+        shown = sorted(shown, key=lambda c: c.right / c.tested if c.tested else 1)[:_SHOWN_FOLDERS]
+    table(
+        ("Class" if shown is head.classes else "Hardest classes", "Samples", "Right when held out"),
+        ((c.name, f"{c.samples:,}", f"{c.right:,} of {c.tested:,}") for c in shown),
+    )
+
+
+def _show_steps(report: "TrainReport") -> None:
+    resumed = "" if report.resumed_at is None else f", resumed after step {report.resumed_at:,}"
+    say(
+        f"Trained {count(report.parameters, 'parameter')} on {count(report.samples, 'sample')} "
+        f"for {count(len(report.epochs), 'epoch')}{resumed}"
+    )
+    if report.class_folders is not None and report.head is None:
+        say(f"  {_mapping(report.class_folders)}")
+    say(f"  Last epoch: {_scores(report.epochs[-1])}")
+
+
 @contextmanager
-def _reporting(saved: bool) -> Iterator[Callable[["TrainingStep"], None]]:
-    """A bar during each epoch, and a line after it. `saved`: there is a checkpoint already."""
+def _reporting(saved: bool) -> Iterator[dict[str, Any]]:
+    """The callbacks for a bar during each pass over the samples, and a line after each epoch.
+
+    `saved`: there is a checkpoint already.
+    """
     bars: list[Callable[..., None]] = []
+
+    def show(done: int, total: int, line: str = "Computing features") -> None:
+        if not bars:
+            bars.append(stack.enter_context(progress(line)))
+        bars[0](done, total, line)
 
     def advance(now: "TrainingStep") -> None:
         nonlocal saved
@@ -106,13 +161,11 @@ def _reporting(saved: bool) -> Iterator[Callable[["TrainingStep"], None]]:
             bars.clear()
             click.echo(line, err=True)
         else:
-            if not bars:
-                bars.append(stack.enter_context(progress(line)))
-            bars[0](now.step, now.steps, line)
+            show(now.step, now.steps, line)
 
     try:
         with ExitStack() as stack:
-            yield advance
+            yield {"progress": advance, "head_progress": show}
     except (KeyboardInterrupt, SystemExit):  # A failed check does not lose the training either.
         if saved:
             click.echo("Add --resume to go on from the last checkpoint.", err=True)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from normfold.converter.jobs.new_head import HeadFitting, HeadReport
 from normfold.converter.jobs.tuning import Tuning
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.outputs import plan_outputs
@@ -20,9 +22,9 @@ from normfold.converter.sources.source import Source
 from normfold.runtime.base.arguments import require_whole
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.files import StrPath, check_output
-from normfold.runtime.base.types import Array, Rows
+from normfold.runtime.base.types import Array, Progress, Rows
 from normfold.runtime.formats.onnx.read import data_files
-from normfold.runtime.layer.kernels.optimizers import Optimizer
+from normfold.runtime.layer.kernels.optimizers import Adam, Optimizer
 from normfold.runtime.samples.class_order import (
     check_class_count,
     check_class_order,
@@ -39,13 +41,18 @@ from normfold.runtime.training.checkpoint import (
 from normfold.runtime.training.losses import LossName
 from normfold.runtime.training.network import Embeddings, Network
 from normfold.runtime.training.objective import attach_loss, check_samples, find_labels, find_target
-from normfold.runtime.training.recipe import Recipe, choose_optimizer
+from normfold.runtime.training.recipe import Params, Recipe, choose_optimizer, usual_statistics
 from normfold.runtime.training.trainer import DivergedError, Epoch, Trainer, TrainingStep
+
+EPOCHS = 3
 
 
 @dataclass(frozen=True)
 class TrainReport:
-    """`parameters` counts the numbers that were trained; `resumed_at` is a step."""
+    """`parameters` counts the numbers that were trained last; `resumed_at` is a step.
+
+    A new `head` is fitted before any epochs.
+    """
 
     samples: int
     validation_samples: int
@@ -56,8 +63,11 @@ class TrainReport:
     epochs: list[Epoch]
     conversion: ConversionReport
     class_folders: ClassFolders | None
+    head: HeadReport | None = None
 
     def __repr__(self) -> str:
+        if self.head is not None and not self.epochs:
+            return f"<Fitted a head for {len(self.head.classes)} classes: {self.conversion}>"
         return f"<Trained for {self.steps} steps, to {self.epochs[-1]}: {self.conversion}>"
 
 
@@ -67,8 +77,8 @@ def train(
     *outputs: StrPath,
     inputs: SampleSource,
     labels: str | ArrayLike | None = None,
-    params: Literal["norms", "all"] = "norms",
-    epochs: int = 3,
+    params: Params = "norms",
+    epochs: int = EPOCHS,
     lr: float | None = None,
     optimizer: Optimizer | None = None,
     batch_size: int = 64,
@@ -76,7 +86,7 @@ def train(
     loss: LossName = "cross-entropy",
     loss_weight: float = 1.0,
     target: str | None = None,
-    statistics: Literal["live", "frozen"] = "live",
+    statistics: Literal["live", "frozen"] | None = None,
     validation: float = 0.0,
     padding_index: Mapping[str, int] | None = None,
     scale_by_frequency: Collection[str] = (),
@@ -84,9 +94,14 @@ def train(
     checkpoint_every: int | None = None,
     resume: bool = False,
     progress: Callable[[TrainingStep], None] | None = None,
+    head_progress: Progress | None = None,
     **keywords: Unpack[Keywords],
 ) -> TrainReport:
-    """Fine-tune gamma and beta, or all weights, on labelled `inputs`, and save the model.
+    """Fine-tune gamma and beta, all weights or a new head on labelled `inputs`, and save the model.
+
+    "head" replaces the last layer with one for the labels' classes, and needs no rate or epochs.
+    `head_progress` counts the samples that it reads. "head+norms" and "head+all" go on from there,
+    by default with frozen `statistics`, and the latter at a rate of 1e-5.
 
     `labels` is an array or its key in `inputs`; a folder of class folders needs neither. `lr`
     replaces the rate of `optimizer`, which is `Adam()` by default. `target` names the tensor that
@@ -99,16 +114,38 @@ def train(
     every = 1 if checkpoint_every is None else checkpoint_every
     require_whole(1, epochs=epochs, checkpoint_every=every)
     scaled = [scale_by_frequency] if isinstance(scale_by_frequency, str) else scale_by_frequency
-    optimizer, embeddings = choose_optimizer(optimizer, lr), Embeddings(padding_index or {}, scaled)
+    optimizer, embeddings = (
+        choose_optimizer(optimizer, lr, params),
+        Embeddings(padding_index or {}, scaled),
+    )
+    statistics = statistics or usual_statistics(params)
     recipe = Recipe(
         params, optimizer, batch_size, seed, loss, loss_weight, statistics, validation, embeddings
     )
     job = Tuning(source, outputs, inputs, Settings(**keywords))
-    if params == "norms":
-        job.require_norms()
+    fitting = HeadFitting(job, labels, target, recipe) if recipe.new_head else None
+    job.check()
+    if fitting is not None and not recipe.stepped:
+        plain = Recipe(
+            "head", Adam(), batch_size, seed, loss, 1.0, "frozen", validation, Embeddings()
+        )
+        if recipe.identity() != plain.identity() or epochs != EPOCHS or checkpoint or resume:
+            job.warnings.append(
+                "A head is fitted in one go, so the settings of steps and checkpoints had no "
+                "effect. --params head+norms or head+all goes on with steps."
+            )
+        return _head_alone(job, recipe, fitting, head_progress)
+
+    norms = job.find_norms(required=recipe.stepped == "norms")
     path = _checkpoint_path(job, checkpoint, resume, epochs)
-    rows, folders = find_labels(inputs, labels, job.classes, job.data.count)
-    trainer, identity = _set_up(job, recipe, find_target(job.model, target, labels), rows, folders)
+    rows: Rows
+    if fitting is None:
+        rows, folders = find_labels(inputs, labels, job.classes, job.data.count)
+        head, target = None, find_target(job.model, target, labels)
+    else:
+        rows, folders = fitting.labels, fitting.folders
+        head, target = fitting.fit(head_progress), fitting.head.output
+    trainer, identity = _set_up(job, recipe, norms, target, rows, folders)
 
     if resume:
         trainer.resume(path, identity, job.source)
@@ -131,14 +168,28 @@ def train(
     del trainer, network  # Their buffers and sessions would add to the check's.
     conversion = job.write(tuned)
     _retire(path, keep=checkpoint is not None)
-    return TrainReport(*counts, size, steps, resumed_at, history, conversion, folders)
+    return TrainReport(*counts, size, steps, resumed_at, history, conversion, folders, head)
+
+
+def _head_alone(
+    job: Tuning, recipe: Recipe, fitting: HeadFitting, progress: Progress | None
+) -> TrainReport:
+    head, (training, held_out) = fitting.fit(progress), recipe.split(job.data.count)
+    counts = len(training), len(held_out), (head.features + 1) * len(head.classes)
+    size = job.data.batch_size(recipe.batch_size, job.data.count)
+    return TrainReport(*counts, size, 0, None, [], job.write({}), fitting.folders, head)
 
 
 def _set_up(
-    job: Tuning, recipe: Recipe, target: str, labels: Rows, folders: ClassFolders | None
+    job: Tuning,
+    recipe: Recipe,
+    norms: list[ir.Node],
+    target: str,
+    labels: Rows,
+    folders: ClassFolders | None,
 ) -> tuple[Trainer, dict[str, Any]]:
     """A trainer whose samples and labels are sound, and the identity of its checkpoints."""
-    data, parameters = job.data, job.parameters(recipe.params == "all")
+    data, parameters = job.data, job.parameters(norms, recipe.stepped == "all")
     model = job.working_copy(parameters, [target])
     loss = attach_loss(model, data, labels, recipe.loss, float(recipe.loss_weight))
     if folders is not None:

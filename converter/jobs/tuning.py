@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.interface.detector import with_image_input
-from normfold.converter.passes.interface.inherit import update_recipe
-from normfold.converter.passes.interface.options import by_input
+from normfold.converter.passes.interface.inherit import inherit, update_recipe
+from normfold.converter.passes.interface.options import CoreMLOptions, by_input
 from normfold.converter.pipeline.export import export
 from normfold.converter.pipeline.naming import name_as_asked
 from normfold.converter.pipeline.outputs import Output, files_read, output_paths, plan_outputs
@@ -34,6 +34,7 @@ from normfold.runtime.graph.opaque import require_graph
 from normfold.runtime.graph.pins import recorded_pins
 from normfold.runtime.graph.shapes import as_shapes
 from normfold.runtime.graph.values import constant, initializer_to_input, label, operands
+from normfold.runtime.samples.options import ImageOptions
 from normfold.runtime.samples.read import SampleSource, read_samples
 from normfold.runtime.samples.rows import LazyRows
 from normfold.runtime.samples.withheld import check_pinned
@@ -59,40 +60,48 @@ class Tuning:
         pinned, settings = name_as_asked(*pin_as_asked(Source(self.model), settings))
         update_recipe(self.model, settings.images, settings.app)
         self._notes = pinned.notes
-        self.classes = settings.app.classes or class_names(self.model)
-        if not any(target_for(path).takes_options for path in self.paths):
+        self.given_classes = settings.app.classes
+        self.takes_options = any(target_for(path).takes_options for path in self.paths)
+        if not self.takes_options:
             # Class names also label the samples, so they are of use with any output.
             settings = replace(settings, coreml=replace(settings.app, classes=None))
         if settings.app.detector is not None:
             app = with_image_input(settings.app, self.model, settings.images)
             settings = replace(settings, coreml=app)
-        self._settings = settings
-        planned = self._plan(self.paths)
-        canonicalise(self.model, as_shapes(planned[0].settings.shape))
-        for output in planned:  # What a format refuses is known before the work.
-            prepare(results_as_asked(Source(self.model.clone()), output.settings).model, output)
+        self.settings = settings
+        canonicalise(self.model, as_shapes(self._plan(self.paths)[0].settings.shape))
         if settings.precision == "fp32":
             retype(self.model, TO_FLOAT32)
 
-        self.norms = own_norms(self.model.graph)
-        everywhere = (node for graph in self.model.graphs() for node in graph if is_norm(node))
-        self._skipped = [label(node) for node in everywhere if node not in self.norms]
-        self.warnings = []
-        if self._skipped:
-            self.warnings.append(
-                f"{len(self._skipped)} of the norms, such as '{self._skipped[0]}', stay as they "
-                "are: they use no stored statistics, or lie inside a branch or loop."
-            )
+        check_pinned(inputs, recorded_pins(self.model), len(input_specs(self.model)))
+        self.inputs, self.warnings = inputs, list[str]()
+        self.data = self.read(settings.images)
+
+    def read(self, images: ImageOptions | None) -> Dataset:
         specs = input_specs(self.model)
-        check_pinned(inputs, recorded_pins(self.model), len(specs))
-        samples = read_samples(inputs, specs, settings.images)
-        self.warnings += check_image_files(self.model, samples, settings.images, settings.check)
-        self.warnings += check_image_inputs(self.model, settings.app, None, settings.check)
-        self.data = Dataset(specs, samples)
+        return Dataset(specs, read_samples(self.inputs, specs, images))
+
+    @property
+    def classes(self) -> Sequence[str] | Sequence[int] | None:
+        return self.given_classes or class_names(self.model)
+
+    @property
+    def _app(self) -> CoreMLOptions:
+        """An image input that is asked for with no scaling has that which the model records."""
+        app = self.settings.app
+        return replace(app, images=inherit(app, self.model, ()).images) if app.images else app
+
+    def check(self) -> None:
+        """A wrong preprocessing, and what a format refuses, are known before the work."""
+        images, check = self.settings.images, self.settings.check
+        self.warnings += check_image_files(self.model, self.data.rows, images, check)
+        self.warnings += check_image_inputs(self.model, self._app, None, check)
+        for output in self._plan(self.paths):
+            prepare(results_as_asked(Source(self.model.clone()), output.settings).model, output)
 
     def _plan(self, paths: Sequence[Path]) -> list[Output]:
         """A file that is not for an app keeps its norms, so that it can be tuned again."""
-        app = self._settings.app
+        app = self._app
         # By the time of writing, the samples are preprocessed and the norms have accepted any
         # default, which the tuned ones need not.
         floats = {s.name for s in input_specs(self.model) if s.dtype.kind == "f"}
@@ -102,7 +111,7 @@ class Tuning:
                 app.images, [s.name for s in input_specs(self.model)], "--image"
             ).items()
         }
-        settings = replace(self._settings, images=None, coreml=replace(app, images=images))
+        settings = replace(self.settings, images=None, coreml=replace(app, images=images))
         return [
             output
             if output.target.for_apps
@@ -110,20 +119,28 @@ class Tuning:
             for output in plan_outputs(paths, settings, self.model, self.files)
         ]
 
-    def require_norms(self) -> None:
-        if self.norms:
-            return
-        if self._skipped:
-            raise NormfoldError(f"No norm of '{self.source}' can be tuned. {self.warnings[0]}")
+    def find_norms(self, required: bool) -> list[ir.Node]:
+        """The norms that can be tuned."""
+        norms = own_norms(self.model.graph)
+        everywhere = (node for graph in self.model.graphs() for node in graph if is_norm(node))
+        if skipped := [label(node) for node in everywhere if node not in norms]:
+            self.warnings.append(
+                f"{len(skipped)} of the norms, such as '{skipped[0]}', stay as they are: they use "
+                "no stored statistics, or lie inside a branch or loop."
+            )
+        if norms or not required:
+            return norms
+        if skipped:
+            raise NormfoldError(f"No norm of '{self.source}' can be tuned. {self.warnings[-1]}")
         raise NormfoldError(
             f"'{self.source}' has no batch norms: if it had any, they are already folded. Use the "
             "model from before folding (`normfold convert --keep-norms` keeps them), or "
-            "`normfold train --params all` with labelled samples."
+            "`normfold train --params all` or `--params head` with labelled samples."
         )
 
-    def parameters(self, weights: bool) -> dict[str, Array]:
+    def parameters(self, norms: Sequence[ir.Node], weights: bool) -> dict[str, Array]:
         """The norms' vectors and, with `weights`, all other weights, by name."""
-        values = [value for node in self.norms for value in operands(node)[1:]]
+        values = [value for node in norms for value in operands(node)[1:]]
         values += own_weights(self.model.graph) if weights else []
         arrays = {str(value.name): constant(value) for value in values}
         return {name: array for name, array in arrays.items() if array is not None}

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Rows
+from normfold.runtime.base.types import Array, Rows
 from normfold.runtime.graph.interface import output_specs
 from normfold.runtime.samples.folders import ClassFolders
 from normfold.runtime.samples.read import SampleSource, read_labels
@@ -35,6 +35,47 @@ def find_labels(
     if rows.shape[0] != count:
         raise NormfoldError(f"There are {count} samples but {rows.shape[0]} labels.")
     return rows, folders
+
+
+def find_classes(
+    inputs: SampleSource,
+    labels: str | ArrayLike | None,
+    given: Sequence[str] | Sequence[int] | None,
+    data: Dataset,
+) -> tuple[Array, Sequence[str] | Sequence[int], ClassFolders | None]:
+    """For a new head: the class of each sample, the classes' names, and any class folders.
+
+    Unless names are `given`, the classes are the folders, or else the numbers among the labels.
+    """
+    rows, folders = find_labels(inputs, labels, given, data.count)
+    found = np.asarray(rows[:]).reshape(data.count, -1).astype(np.float64)
+    if found.shape[1] > 1:
+        if not (np.isin(found, (0, 1)).all() and (found.sum(1) == 1).all()):
+            raise NormfoldError("A new head needs one class a sample: a number, or a one-hot row.")
+        given, found = given or list(range(found.shape[1])), found.argmax(1)
+    numbers: Array = found.ravel()
+    most = len(given) - 1 if given else 2**31 - 1
+    if (bad := ~((numbers >= 0) & (numbers <= most) & (numbers == np.floor(numbers)))).any():
+        raise NormfoldError(
+            f"The label of {data.name(int(bad.argmax()))} is {numbers[bad][0]:g}, but the classes "
+            f"are whole numbers from 0{f' to {most}' if given else ''}."
+        )
+    numbers, names = numbers.astype(np.int64), given
+    if not names:
+        distinct = np.unique([*numbers, *(folders.outputs.values() if folders else ())])
+        numbers, names = distinct.searchsorted(numbers), distinct.tolist()
+        if folders is not None:
+            names = sorted(folders.outputs, key=folders.outputs.__getitem__)
+            if len(names) > len(distinct):
+                raise NormfoldError("Two class folders are named by the same number; join them.")
+            folders = ClassFolders({name: place for place, name in enumerate(names)}, "name")
+    if len(names) < 2:
+        raise NormfoldError(f"A classifier needs two classes, but all samples are '{names[0]}'.")
+    if not (counts := np.bincount(numbers, minlength=len(names))).all():
+        raise NormfoldError(
+            f"Class '{names[int(counts.argmin())]}' has no samples. Add some, or remove it."
+        )
+    return numbers, names, folders
 
 
 def find_target(model: ir.Model, given: str | None, labels: object) -> str:

@@ -91,3 +91,16 @@ def test_a_core_ml_file_that_takes_images_adapts(cli, shared_models, tmp_path):
 
     assert result.exit_code == 0 and result.json["norms"][0]["shift"] > 0
     assert normfold.load(out).inputs[0].image is not None
+
+
+def test_a_new_head_is_shown_class_by_class(cli, job):
+    result = cli("train", *job, "--labels", "label", "--params", "head")
+    head = cli("train", *job, "--labels", "label", "--params", "head", "--json").json["head"]
+
+    assert (result.exit_code, result.stderr) == (0, "")
+    lines = result.stdout.splitlines()
+    assert lines[0].startswith("Fitted a head for 3 classes to 48 samples, with 16 features")
+    assert f"Cross-validated accuracy: {head['accuracy']:.1%}" in lines[1]
+    assert lines[3].split() == ["0", "16", str(head["classes"][0]["right"]), "of", "16"]
+    idle = cli("train", *job, "--labels", "label", "--params", "head", "--lr", 1)
+    assert "had no effect" in idle.stderr

@@ -293,7 +293,7 @@ def test_several_outputs_need_a_target(tmp_path):
         ({"labels": [0] * 5}, "12 samples but 5 labels"),
         ({"labels": "lable"}, "'lable'"),
         ({"validation": 0.99}, "none to train on"),
-        ({"params": "some"}, "'norms' or 'all'"),
+        ({"params": "some"}, "'norms'.* 'all'"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"lr": float("nan")}, "learning_rate must be"),
         ({"loss_weight": 0}, "loss_weight must be"),
