@@ -1,6 +1,7 @@
 """Which files of a folder are samples, and the classes that its sub-folders stand for."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ IMAGE_SUFFIXES = (
 )
 _UNDECODABLE = (".heic", ".heif", ".avif", ".jxl")  # Photographs, so not to be passed over.
 _HOUSEKEEPING = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")  # "." covers macOS's "._" files.
+_is_synset = re.compile(r"n\d{8}").fullmatch
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def folder_labels(
     """The class of each file, from its sub-folder.
 
     A sub-folder is the class of that name in `classes`; else the number that it is named by; else
-    its place in sorted order, as in torchvision and Keras.
+    its place in sorted order, as in torchvision and Keras. ImageNet's synsets are no names.
     """
     if loose := next((name for name in files if "/" not in name), None):
         raise NormfoldError(
@@ -93,7 +95,7 @@ def folder_labels(
         folders = ClassFolders({name: known.index(plain_name(name)) for name in used}, "name")
     elif all(name.isdecimal() and len(name) < 10 for name in found):
         folders = ClassFolders({name: int(name) for name in found}, "number")
-    elif known is not None:
+    elif known is not None and not (len(found) == len(known) and all(map(_is_synset, found))):
         raise NormfoldError(
             f"Sub-folder '{strangers[0]}' of '{folder}' is not one of the classes "
             f"({', '.join(known[:5])}, ...); name it by its class, or by that class's number."

@@ -98,6 +98,17 @@ def test_arrays_reach_an_image_input_as_pixels(tmp_path, stored):
     assert scores(package, **keywords) == [(1, 1)]
 
 
+def test_imagenets_own_folders_go_by_order_beside_class_names(tmp_path):
+    model, crop = colour_model(tmp_path / "m.onnx"), ImageOptions(resize=8)
+    synsets = ["n01440764", "n01443537", "n01484850"]
+    flags = {"images": crop, "classes": COLOURS}
+    assert scores(model, inputs=colour_folders(tmp_path / "a", synsets), **flags) == [(1, 1)]
+    with pytest.raises(NormfoldError, match="order"):
+        normfold.evaluate(model, inputs=colour_folders(tmp_path / "b", synsets[::-1]), **flags)
+    with pytest.raises(NormfoldError, match="not one of the classes"):
+        normfold.evaluate(model, inputs=colour_folders(tmp_path / "c", synsets[:2]), **flags)
+
+
 def test_folders_whose_order_would_be_misread_are_refused(tmp_path):
     model, crop = colour_model(tmp_path / "m.onnx", batch="N"), ImageOptions(resize=8)
     with pytest.raises(NormfoldError, match="contradict the sorted order"):
