@@ -25,12 +25,14 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Runner, Tensors
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import exact_session
+from normfold.runtime.graph.rounded_activations import rounded_activations, without_rounding
 from normfold.runtime.graph.state import Carry, state_pairs
 
 # A candidate may be this many times further off than the reference is with its weights rounded.
 # Float32 also rounds within each sum; float16's sums are float32, and only their results round.
 _TOUCHY_FLOAT32 = 10
 _TOUCHY_FLOAT16 = 4
+_TIPPING = 3  # Two draws of one noise are √2 times as far from each other as from the truth.
 _MEANINGLESS = 0.25  # A limit above this would let a wrong model pass.
 _RANDOM_MARGIN = 10  # Likewise, than two runs of a reference that draws random numbers.
 _RANDOM_RUNS = 8  # Enough for a single coin to come down both ways.
@@ -80,6 +82,7 @@ def check_precision(c: Comparison) -> Finding:
 
     random = _random_outputs(runs, outputs)
     outputs = [output for output in outputs if output.name not in random]
+    outputs, tipping = _allow_for_tipping(c, runs, judge, outputs)
     if trials.generated:
         found = _finding_on_noise(c, runs, judge, outputs)
     else:
@@ -93,6 +96,7 @@ def check_precision(c: Comparison) -> Finding:
         f"Output '{name}' is not judged: the reference gives other results each time that it runs."
         for name in random
     ]
+    notes += tipping
     if runs.stream:
         notes.append(describe_steps(runs.trials))
     if random and found.answer != "failed":
@@ -172,6 +176,29 @@ def _random_outputs(runs: _Runs, outputs: list[OutputParity]) -> list[str]:
     ]
 
 
+def _allow_for_tipping(
+    c: Comparison, runs: _Runs, judge: Judge, outputs: list[OutputParity]
+) -> tuple[list[OutputParity], list[str]]:
+    """Where both models round activations to 8 bits, any other rounding tips some over to the next
+    code, and those tip more. A few layers on, the two have each their own noise."""
+    missed = [o for o in outputs if o.error > o.tolerance and o.problem is None]
+    missed = [o for o in missed if not {"", o.name} & c.tolerances.keys()]
+    if not (missed and all(rounded_activations(m.graph) for m in (runs.model, c.candidate.model))):
+        return outputs, []
+    without_rounding(model := runs.model.clone())
+    limits = {name: _TIPPING * change for name, change in _changes(runs, judge, model).items()}
+    raised = {
+        o.name: replace(o, passed=True, tolerance=limits[o.name])
+        for o in missed
+        if o.error <= limits[o.name] < math.inf
+    }
+    note = (
+        f"The limit is raised to {_TIPPING} times the change that rounding its activations makes "
+        "in the reference itself."
+    )
+    return [raised.get(o.name, o) for o in outputs], [note] * bool(raised)
+
+
 def _finding_on_noise(
     c: Comparison, runs: _Runs, judge: Judge, outputs: list[OutputParity]
 ) -> Finding:
@@ -181,7 +208,7 @@ def _finding_on_noise(
     notes, raised = [], {}
     if missed:
         margin = _TOUCHY_FLOAT16 if c.half else _TOUCHY_FLOAT32
-        changes = _touchiness(runs, judge, c.half)
+        changes = _changes(runs, judge, jittered(runs.model, c.half))
         raised = {
             output.name: limit
             for output in outputs
@@ -206,9 +233,8 @@ def _finding_on_noise(
     return Finding("unproved", "there are no real samples", True, notes, samples, outputs)
 
 
-def _touchiness(runs: _Runs, judge: Judge, half: bool) -> dict[str, float]:
-    """Each output's change when the weights move by a rounding error of float32 or float16."""
-    model = jittered(runs.model, half)
+def _changes(runs: _Runs, judge: Judge, model: ir.Model) -> dict[str, float]:
+    """How far each output moves when the reference gives way to a `model` that is much like it."""
     moved, scores = exact_runner(model), judge.start()
     inside = Inside(Choices(model, rounding=False), {name: name for name in judge.names})
     carry = Carry(runs.stream.reference, {})

@@ -48,7 +48,7 @@ class LayerParity:
 class Divergence:
     """`node` is the likeliest of `nodes`, the reference's nodes that the candidate computes as one
     step. `cause` is overflow, underflow, different statistics, different weights, epsilon,
-    not finite or different operation."""
+    not finite, different operation or compression."""
 
     node: str
     op: str

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import supersede
-from normfold.runtime.graph.values import constant, maker, op, operand
+from normfold.runtime.graph.values import constant, is_constant, maker, op, operand
 
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 
@@ -117,3 +117,18 @@ def transpose_codes(transpose: ir.Node) -> None:
     attributes: dict[str, Any] = {**weights.node.attributes, "axis": order.index(weights.axis or 0)}
     grid = weights.node.inputs[1:]
     supersede(result, b.op("DequantizeLinear", codes, *grid, like=result, **attributes))
+
+
+def dequantise_table(node: ir.Node) -> None:
+    """Quantisers look rows up and then dequantise them. This dequantises the whole table first."""
+    gather, scale = maker(node.inputs[0]), constant(node.inputs[1])
+    if gather is None or op(gather) != "Gather" or not is_constant(gather.inputs[0]):
+        return
+    zero = operand(node, 2)
+    if scale is None or scale.size != 1 or not (zero is None or is_constant(zero)):
+        return
+    b, (codes, indices) = builder_before(node), gather.inputs
+    b.inferring = True
+    table = b.op("DequantizeLinear", codes, *node.inputs[1:])
+    axis = gather.attributes.get_int("axis", 0)
+    supersede(node.outputs[0], b.op("Gather", table, indices, axis=axis))

@@ -18,6 +18,7 @@ from normfold.converter.passes.half.rounding import Build, Goals, find_sensitive
 from normfold.converter.passes.half.switchboard import Switchboard
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph import ops
+from normfold.runtime.graph.rounded_activations import rounded_activations, without_rounding
 from normfold.runtime.graph.values import op
 from normfold.runtime.graph.walk import subgraphs
 from normfold.runtime.samples.batching import Batch, plan
@@ -47,6 +48,8 @@ def mend_rounding(
     graph, operations = model.graph, total_operations(model.graph)
     if may_draw(model) or not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
         return {}, []
+    if rounded_activations(graph):
+        return _mend_unrounded(model, given, probes, wide)
     trial = _Trial(model, given, wide)
     unusual = any(op(node) not in _ROUNDED_ONCE for node in graph)
     in_doubt = bool(given.as_saved and given.checked and unusual and operations < _QUICK_TO_SAVE)
@@ -69,6 +72,18 @@ def mend_rounding(
         except NormfoldError:  # The source does not run on them, which the check will say.
             pass
     return trial.faults, trial.warnings[:1]
+
+
+def _mend_unrounded(
+    model: ir.Model, given: Narrowing, probes: Probes | None, wide: Collection[ir.Node]
+) -> tuple[Faults, list[str]]:
+    """The least rounding tips activations over to other codes, which is no fault of float16's."""
+    copy = model.clone()
+    twins = dict(zip(copy.graph.all_nodes(), model.graph.all_nodes(), strict=True))
+    without_rounding(copy)
+    kept = {node for node in copy.graph.all_nodes() if twins.get(node) in wide}
+    faults, warnings = mend_rounding(copy, given, probes, kept)
+    return {twins[node]: fault for node, fault in faults.items() if node in twins}, warnings
 
 
 class _Trial:

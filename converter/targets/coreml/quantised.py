@@ -6,18 +6,18 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.lowerings import LOWERINGS
 from normfold.runtime.graph.builder import builder_before
-from normfold.runtime.graph.edits import alias, set_inputs, supersede
+from normfold.runtime.graph.edits import alias, set_inputs
 from normfold.runtime.graph.inference import infer
 from normfold.runtime.graph.ops import LINEAR
-from normfold.runtime.graph.quantised import BYTES, expanded, read_quantised
-from normfold.runtime.graph.values import constant, is_constant, maker, op, operand
+from normfold.runtime.graph.quantised import BYTES, dequantise_table, expanded, read_quantised
+from normfold.runtime.graph.values import is_constant, op
 
 
 def fit_quantised(model: ir.Model, version: int) -> list[str]:
     """Leave a DequantizeLinear on a constant only where it can be saved as 8-bit weights."""
     for node in list(model.graph.all_nodes()):
         if op(node) == "DequantizeLinear":
-            _dequantise_table(node)
+            dequantise_table(node)
     lost = 0
     for node in list(model.graph.all_nodes()):
         if op(node) != "DequantizeLinear" or not is_constant(node.inputs[0]):
@@ -35,21 +35,6 @@ def fit_quantised(model: ir.Model, version: int) -> list[str]:
         else "they are in blocks, wider than 8 bits, or read by an op that needs plain numbers"
     )
     return [f"{lost} of the quantised weights are saved as floats: {why}."]
-
-
-def _dequantise_table(node: ir.Node) -> None:
-    """Quantisers look rows up and then dequantise them, but Core ML stores only a whole table."""
-    gather, scale = maker(node.inputs[0]), constant(node.inputs[1])
-    if gather is None or op(gather) != "Gather" or not is_constant(gather.inputs[0]):
-        return
-    zero = operand(node, 2)
-    if scale is None or scale.size != 1 or not (zero is None or is_constant(zero)):
-        return
-    b, (codes, indices) = builder_before(node), gather.inputs
-    b.inferring = True
-    table = b.op("DequantizeLinear", codes, *node.inputs[1:])
-    axis = gather.attributes.get_int("axis", 0)
-    supersede(node.outputs[0], b.op("Gather", table, indices, axis=axis))
 
 
 def _fit_codes(node: ir.Node) -> bool:
