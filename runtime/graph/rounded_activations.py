@@ -36,7 +36,7 @@ class RoundedActivation:
         elif np.isfinite([low, high]).any():
             x = b.op("Clip", x, *(np.array(end, kind.numpy()) for end in (low, high)), like=x)
         for value in self.codes:
-            value.dtype = kind
+            value.type = ir.TensorType(kind)  # A clone shares the old one.
         self.codes[0].replace_all_uses_with(x)
         discard(self.codes[:1])
         for node in self.dequantisers:
