@@ -70,7 +70,7 @@ def convert(source, package, flags):
 def one_by_one(samples, reference):
     """Each sample's feeds. An array with an axis more than its input has is a stack of them."""
     shapes = {x.name: x.shape for x in reference.get_inputs()}
-    first = next(iter(shapes))
+    first, samples = next(iter(shapes)), {name: samples[name] for name in shapes}
     if shapes[first][0] != 1 and len(samples[first]) == shapes[first][0]:
         return [samples]
     if shapes[first][0] != 1 and samples[first].shape[1:2] == (1,) and len(shapes[first]) == 3:
@@ -87,7 +87,7 @@ def one_by_one(samples, reference):
 
 
 def errors(source, package, samples):
-    """The worst relative error, and the largest difference in any output that lies in 0..1."""
+    """The worst relative error, and the largest difference in any scores that lie in 0..1."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
@@ -100,8 +100,10 @@ def errors(source, package, samples):
             if "attention_mask" in feeds and right.ndim == 3:  # Nobody reads the padding's vectors.
                 right, got = (a[feeds["attention_mask"] > 0] for a in (right, got))
             relative.append(np.linalg.norm(got - right) / max(np.linalg.norm(right), 1e-30))
-            if right.min(initial=0) >= 0 and right.max(initial=0) <= 1:
-                absolute.append(np.abs(got - right).max(initial=0))
+            joined = right.ndim == 3 and right.shape[1] < right.shape[2]  # Boxes, then scores.
+            for a, b in [(right, got), *([(right[:, 4:], got[:, 4:])] if joined else [])]:
+                if a.size and a.min() >= 0 and a.max() <= 1:
+                    absolute.append(np.abs(b - a).max())
     return np.max(relative), np.max(absolute) if absolute else None
 
 

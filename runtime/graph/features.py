@@ -42,6 +42,8 @@ class Features:
     label: str | None = None
     dictionary: str | None = None
     """A classifier's two outputs. The second may be the only name that its scores have."""
+    label_text: str = ""
+    """What Xcode shows beside the label."""
 
 
 def read_features(model: ir.Model) -> Features:

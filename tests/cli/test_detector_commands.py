@@ -47,7 +47,8 @@ def test_convert_takes_an_image_and_the_defaults_of_the_thresholds(cli, written,
     assert "needs --classes" in cli(*command).stderr
     assert "--scale" in cli(*command, "--classes", names).stderr
     flags = "--classes", names, "--scale", "1/255", "--confidence-threshold", 0.4
-    assert cli(*command, *flags).exit_code == 0
+    assert (done := cli(*command, *flags)).exit_code == 0
+    assert "corners of small boxes" in " ".join(done.stdout.split())
 
     shown = cli("inspect", path).stdout
     assert "Detector: confidence threshold 0.4, IoU threshold 0.45" in shown

@@ -49,7 +49,7 @@ def cast_to_half(
     returned = {value: interface.get(value.name, SINGLE) for value in model.graph.outputs}
     read: dict[tuple[ir.Node, int], ir.DataType] = {}
     for node in model.graph.all_nodes():
-        if node in wide:
+        if node in wide or _returns_wide(node, wide):
             continue
         read.update({(node, slot): HALF for slot in half_inputs(node)})
         made.update({node.outputs[slot]: HALF for slot in half_outputs(node)})
@@ -74,6 +74,12 @@ def cast_to_half(
             _retype_constant(graph, value, readers, leaves_as, names)
         else:
             _retype_result(graph, value, made.get(value, SINGLE), readers, leaves_as, names)
+
+
+def _returns_wide(node: ir.Node, wide: Collection[ir.Node]) -> bool:
+    """A branch hands on a float32 result of its arms as it is."""
+    arms = subgraphs(node) if node.op_type == "If" else ()
+    return any(is_float(y) and y.producer() in wide for arm in arms for y in arm.outputs)
 
 
 def _retype_constant(

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.bounds import holds_epsilon
-from normfold.converter.passes.half.chains import computed_floats, scalar, upstream
+from normfold.converter.passes.half.chains import computed_floats, scalar, squared, upstream
 from normfold.converter.passes.half.channel_maps import scaled_slots
 from normfold.converter.passes.half.constants import float_constants, replace_constant
 from normfold.converter.passes.half.estimate import NormMoments
@@ -32,6 +32,7 @@ _SOUND, _BYTES = 32768.0, 255.0
 _MOST_LAYERS = 3  # A filter, a transform and a bank of bands. More than that is a network.
 _CREST = 4.0  # How many deviations a sum of full-scale numbers reaches.
 _FLOOR = 1e-3  # A constant up to this size guards a root or a logarithm, and sets no scale.
+_IN_THE_APP = "run that front end in the app, and convert the rest"
 
 _STEADY = {
     *ops.MOVES_DATA,
@@ -67,7 +68,7 @@ class _Path:
 def secure_front_ends(graph: ir.Graph, statistics: NormMoments) -> tuple[Faults, list[Repair]]:
     """Scale a front end down where that is enough, and return those that must be float32."""
     paths, sinks = _trace_paths(graph, statistics)
-    faults: Faults = {}
+    faults = _magnitude_faults(paths)
     repairs = []
     for sink in sinks:
         nodes = _leading_to(sink, paths)
@@ -75,9 +76,27 @@ def secure_front_ends(graph: ir.Graph, statistics: NormMoments) -> tuple[Faults,
             repairs += kept
             continue
         reason = f"'{source_name(sink)}' takes the input's scale out, so any scale may reach it"
-        fault = Fault(reason, "run that front end in the app, and convert the rest")
+        fault = Fault(reason, _IN_THE_APP)
         faults |= dict.fromkeys([*nodes, sink, *_products_with(sink)], fault)
     return faults, repairs
+
+
+def _magnitude_faults(paths: dict[ir.Value, _Path]) -> Faults:
+    """The root of re² + im², for a spectrum or a gradient of the input.
+
+    Squares span twice the octaves: float16 loses those of numbers below 0.008 or above 255.
+    """
+    faults: Faults = {}
+    for value, path in paths.items():
+        root = value.producer()
+        if root is None or op(root) != "Sqrt" or not path.layers:
+            continue
+        chain = upstream(operands(root), {*ops.MOVES_DATA, "Add", "ReduceSum", "Sum"})
+        sources = (x.producer() for node in (root, *chain) for x in computed_floats(node))
+        if squares := [node for node in sources if node is not None and squared(node)]:
+            reason = f"'{source_name(root)}' takes a magnitude of input that may be faint or loud"
+            faults |= dict.fromkeys([*squares, *chain, root], Fault(reason, _IN_THE_APP))
+    return faults
 
 
 def _keep_half(
@@ -115,7 +134,7 @@ def _trace_paths(
     }
     paths = {value: _Path() for value in signals if is_float(value)}
     sinks = []
-    for node in graph:
+    for node in graph.all_nodes():
         floats, y = computed_floats(node), node.outputs[0]
         if op(node) == "Cast" and node.inputs[0] in signals and is_float(y):
             paths[y] = _Path()

@@ -16,6 +16,7 @@ _EXACT_OPERANDS = {"Resize": (1, 2), "OneHot": (0, 1)}
 _SELF_TYPED = ("BitCast", "MelWeightMatrix")  # Their results do not follow their operands' type.
 _CHOSEN = "normfold.float32"
 _RESPELL = "export that step with other ops"
+_IN_THE_SOURCE = Fault("the source keeps it in float32", "make it float16 in the source")
 
 
 def is_float(value: ir.Value | None) -> bool:
@@ -69,6 +70,11 @@ def touches_floats(node: ir.Node) -> bool:
     return node.op_type not in SIZE_READERS and any(map(is_float, (*node.inputs, *node.outputs)))
 
 
+def keep_float32(node: ir.Node, why: Fault) -> None:
+    """For a pass that comes before narrowing."""
+    node.meta[_CHOSEN] = why
+
+
 def remember_float32_ops(model: ir.Model) -> None:
     """In a model that is mostly float16 already, someone had a reason for each float32 op.
 
@@ -78,13 +84,13 @@ def remember_float32_ops(model: ir.Model) -> None:
     wide = [node for node in nodes if is_float(node.outputs[0])]
     if len(wide) < sum(node.outputs[0].dtype == ir.DataType.FLOAT16 for node in nodes):
         for node in wide:
-            node.meta[_CHOSEN] = True
+            keep_float32(node, _IN_THE_SOURCE)
 
 
 def why_not_half(node: ir.Node) -> Fault | None:
     """Why a node cannot be float16, whatever its numbers."""
-    if node.meta.get(_CHOSEN):
-        return Fault("the source keeps it in float32", "make it float16 in the source")
+    if isinstance(why := node.meta.get(_CHOSEN), Fault):
+        return why
     values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.name]
     if node.domain:
         return Fault(f"{node.domain}.{node.op_type} is not a standard op", _RESPELL)

@@ -1,6 +1,6 @@
 """Trying the float16 model, and keeping in float32 the ops that spoil it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 import onnx_ir as ir
@@ -86,9 +86,18 @@ def _mend_unrounded(
     return {twins[node]: fault for node, fault in faults.items() if node in twins}, warnings
 
 
+def _steps(graph: ir.Graph) -> Iterator[ir.Node]:
+    """What can stay float32 on its own. A loop is one step, since it rounds what it carries."""
+    for node in graph:
+        if op(node) == "If":
+            yield from (inner for arm in subgraphs(node) for inner in _steps(arm))
+        else:
+            yield node
+
+
 class _Trial:
     def __init__(self, model: ir.Model, given: Narrowing, wide: Collection[ir.Node]) -> None:
-        self._model, self._given, self._wide = model, given, wide
+        self._model, self._given, self._wide = model, given, with_inner_nodes(wide)
         self._last: tuple[object, Candidate] | None = None
         self.faults: Faults = {}
         self.warnings: list[str] = []
@@ -106,7 +115,7 @@ class _Trial:
             goals = _AFTER_A_MISS
         nodes = [
             node
-            for node in self._model.graph
+            for node in _steps(self._model.graph)
             if node not in self._wide and node not in self.faults
             if half_inputs(node) or half_outputs(node) or subgraphs(node)
         ]

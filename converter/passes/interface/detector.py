@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.passes.half.operands import _CHOSEN
+from normfold.converter.passes.half.operands import keep_float32
+from normfold.converter.passes.half.report import Fault
 from normfold.converter.passes.interface.decoding import (
     Conversion,
     add_decoding,
@@ -32,6 +33,10 @@ from normfold.runtime.samples.pixels import preprocessed
 _CLASS_MULTIPLE = 80
 
 _BOX_ARITHMETIC = ops.MOVES_DATA | {"Add", "Cast", "Clip", "Div", "Exp", "Mul", "Pow", "Sub"}
+_BOXES = Fault(
+    "float16 is too coarse for the corners of small boxes",
+    "leave --detector out, and decode the boxes in the app",
+)
 
 
 def with_image_input(
@@ -139,5 +144,5 @@ def _keep_boxes_exact(boxes: ir.Value) -> None:
         seen.add(node)
         mixes_corners = op(node) == "MatMul" and (4, 4) in map(sizes, node.inputs)
         if op(node) in _BOX_ARITHMETIC or mixes_corners:
-            node.meta[_CHOSEN] = True
+            keep_float32(node, _BOXES)
             waiting += operands(node)

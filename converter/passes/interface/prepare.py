@@ -15,6 +15,7 @@ from normfold.converter.passes.interface.options import (
     is_channels_last,
 )
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.graph.features import read_features
 from normfold.runtime.graph.inference import ShapeError
 from normfold.runtime.graph.interface import (
     TensorSpec,
@@ -51,10 +52,12 @@ def fit_interface(model: ir.Model, options: CoreMLOptions) -> list[str]:
             open_sizes.append(spec)
         elif spec.shape and not isinstance(spec.shape[0], int):
             shapes[spec.name] = [1, *(size for size in spec.shape[1:] if isinstance(size, int))]
-            notes.append(
-                f"The dynamic batch of '{spec.name}' is 1 in Core ML; "
-                "choose another with --shape, or several with --range."
-            )
+            # An app never saw the batch of an image, or one that its file left implied.
+            if spec.image is None and spec.name not in read_features(model).unbatched:
+                notes.append(
+                    f"The dynamic batch of '{spec.name}' is 1 in Core ML; "
+                    "choose another with --shape, or several with --range."
+                )
     if open_sizes:
         raise NormfoldError(_ask_for_shapes(open_sizes, len(names) > 1))
     for name, image in images.items():

@@ -72,6 +72,9 @@ def describe_features(
     """Mark optional inputs and image outputs. `saved` and `shapes` go by the tensors' own names."""
     types = {feature.name: feature.type for feature in (*description.input, *description.output)}
     known = apple.proto().FeatureTypes_pb2
+    for feature in description.output:
+        if feature.name == description.predictedFeatureName:
+            feature.shortDescription = features.label_text
     for name, number in features.defaults.items():
         if (kind := types.get(saved.get(name, ""))) is not None and kind.HasField("multiArrayType"):
             kind.isOptional, array = True, kind.multiArrayType

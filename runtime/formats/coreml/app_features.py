@@ -35,6 +35,8 @@ def described_features(described: Any, origin: Origin, batched: bool, masks: lis
                 given = array.WhichOneof("defaultOptionalValue")
                 found.defaults[name] = float(getattr(array, given)) if given else 0.0
         else:
+            if feature.name == found.label:
+                found.label_text = feature.shortDescription
             continue
         if kind in ("FLOAT16", "DOUBLE"):
             (found.halves if kind == "FLOAT16" else found.doubles).append(name)

@@ -48,7 +48,10 @@ def interface(described):
         sides = kind.imageType.height, kind.imageType.width, kind.imageType.colorSpace
         return kind.WhichOneof("Type"), kind.isOptional, list(kind.multiArrayType.shape), sides
 
-    ends = [{f.name: facts(f.type) for f in side} for side in (described.input, described.output)]
+    ends = [
+        {f.name: (*facts(f.type), f.shortDescription) for f in side}
+        for side in (described.input, described.output)
+    ]
     return ends, described.predictedFeatureName, described.predictedProbabilitiesName
 
 
@@ -57,7 +60,8 @@ def test_an_apps_model_keeps_its_interface(shared_models, name):
     source = shared_models / "apps" / f"{name}.mlmodel"
     wanted = interface(read_spec(source).description)
     for path in (Path("once.mlpackage"), Path("twice.mlpackage")):
-        normfold.convert(source, path, check=path.stem == "once")
+        report = normfold.convert(source, path, check=path.stem == "once")
+        assert not any("batch" in note for note in report.notes)
         assert interface(read_spec(path).description) == wanted
         source = path
 

@@ -161,7 +161,7 @@ def test_branches_and_loops_are_narrowed_inside():
     assert half_error(source, model, *feeds) < 2e-3
 
 
-def test_overflow_inside_a_branch_keeps_that_branch_in_float32():
+def test_overflow_inside_a_branch_keeps_its_ops_in_float32():
     source = parse("""
         g (float[4] x, bool flag) => (float[4] y) <float big = {3000}> {
             a = Mul(x, big)
@@ -173,8 +173,8 @@ def test_overflow_inside_a_branch_keeps_that_branch_in_float32():
 
     model, report = narrowed(source)
 
-    assert "choice" in report.float32_ops
-    assert op_types(model, HALF) == ["Mul", "Relu"]
+    assert report.float32_ops == ["square", "p"]
+    assert op_types(model, HALF) == ["Mul", "Neg", "Relu"]
     assert half_error(source, model, {"x": noise(4), "flag": np.array(True)}) < 2e-3
 
 

@@ -5,7 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from fold_cases import Net
-from half_models import half_error, narrowed, noise, op_types
+from half_models import half_error, narrowed, noise, op_types, parse
 
 from normfold.converter.passes.half.casts import cast_to_half
 
@@ -35,6 +35,22 @@ def test_the_few_ops_that_cancel_are_found_among_many(samples):
     assert half_error(source, model, fresh) < 3e-3
     assert op_types(model, ir.DataType.FLOAT) == ["Add", "ReduceMean", "Sub"]
     assert [(r.kind, r.cost) for r in report.repairs] == [("float32", "3 ops in float32")]
+
+
+def test_a_branch_keeps_in_float32_only_the_ops_that_need_it():
+    arm = "a = Tanh(x) b = Mul(a, x) c = Softplus(b) d = Sigmoid(c) raised = Add(d, far)"
+    source = parse(f"""g (float[4,64] x, bool flag) => (float[4,64] y) <float far = {{1500}}> {{
+        h = If(flag) <then_branch = t () => (float[4,64] raised) {{ {arm} }},
+                      else_branch = e () => (float[4,64] same) {{ same = Neg(x) }}>
+        mean = ReduceMean(h)
+        y = Sub(h, mean)
+    }}""")
+    feeds = {"x": noise(4, 64), "flag": np.array(True)}
+
+    model, _ = narrowed(source, feeds)
+
+    assert op_types(model, ir.DataType.FLOAT) == ["If", "Add", "ReduceMean", "Sub"]
+    assert half_error(source, model, feeds | {"x": noise(4, 64, seed=1)}) < 5e-3
 
 
 def test_one_hard_sample_among_easy_ones_is_enough():

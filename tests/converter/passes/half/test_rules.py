@@ -53,6 +53,37 @@ def test_a_front_end_that_takes_scale_out_holds_at_every_scale(kind, samples):
     assert (report.float32_ops == []) == (kind == "norm")
 
 
+MAGNITUDE = """re = MatMul(x, w) im = MatMul(x, v) a = Mul(re, re) b = Pow(im, two)
+    power = Add(a, b) size = Sqrt(power) out = MatMul(size, w)"""
+
+
+def in_a_branch(body):
+    return f"""total = ReduceMax<keepdims = 0>(x) flag = IsNaN(total)
+        y = If(flag) <then_branch = t () => (float[4,64] same) {{ same = Neg(x) }},
+                      else_branch = e () => (float[4,64] out) {{ {body} }}>"""
+
+
+@pytest.mark.parametrize(
+    "body", [f"{MAGNITUDE} y = Neg(out)", in_a_branch(MAGNITUDE)], ids=["plain", "in a branch"]
+)
+def test_the_magnitude_of_a_spectrum_holds_for_faint_and_loud_sound(body):
+    constants = {"w": weights(64, 64), "v": weights(64, 64)[::-1], "two": 2.0}
+    source = model(f"(float[4,64] x) => (float[4,64] y) {{ {body} }}", **constants)
+
+    half, _ = narrowed(source, {"x": noise(4, 64)})
+
+    assert half_error(source, half, *({"x": noise(4, 64) * F(s)} for s in (1e-4, 1, 255))) < 3e-3
+    assert op_types(half, ir.DataType.FLOAT16).count("MatMul") == 3
+
+
+def test_a_front_end_is_found_in_a_branch():
+    source = rows(in_a_branch(RATIO.replace("y =", "out =")))
+
+    half, _ = narrowed(source)
+
+    assert half_error(source, half, {"x": 255 * noise(4, 64)}) < 3e-3
+
+
 def test_a_window_cut_from_a_running_sum_keeps_its_precision():
     source = model(
         """(float[1,4000] x) => (float[1,3996] y) {
