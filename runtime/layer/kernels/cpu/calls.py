@@ -1,6 +1,7 @@
 """The CPU kernels: the layer's calls as jobs for the compiled stages and their threads."""
 
 import functools
+import math
 from typing import Literal
 
 import numpy as np
@@ -106,11 +107,11 @@ class CpuKernels(HostKernels):
         assert x.flags.c_contiguous and dy.flags.c_contiguous and out.flags.c_contiguous
         mean, variance = by
         gamma, beta, epsilon, neuron, a, b, c = norm or _NO_NORM
-        program, pieces, room, helpers = _program(
+        program, parts, room, helpers = _program(
             purpose, reduces, writes, layout, x.itemsize, neuron.name, not neuron.a, add, stream
         )
         dgamma, dbeta, dslope = sums or (None, None, None)
-        partial = np.empty(SUM_ROWS * pieces * layout.channels) if pieces > 1 else None
+        partial = np.empty(parts) if parts else None
         operands = OPERANDS.pack(
             id(x), id(dy), id(out), id(gamma), id(beta), id(a), id(mean), id(variance),
             id(dgamma), id(dbeta), id(dslope), id(partial), count, epsilon, b, c,
@@ -130,11 +131,11 @@ def _program(
     add: bool,
     stream: bool,
 ) -> tuple[bytes, int, int, int]:
-    """The plan packed with its stages; its pieces, its scratch, and the helpers it can use."""
+    """The plan packed with its stages; the sizes of `partial` and of scratch; helpers to use."""
     forward, training = purpose == "forward", purpose == "training backward"
-    read = itemsize if forward else 2 * itemsize
+    tensors = 1 if forward else 2
     two_passes = reduces and writes and (forward or training)
-    cut = plan(layout, read, two_passes)
+    cut = plan(layout, itemsize, tensors, reduces, two_passes)
     kind = Specialty(itemsize, cut.planes, neuron, flat)
     reduce = merge = write = 0
     if reduces:
@@ -145,9 +146,10 @@ def _program(
         aligned = cut.planes or cut.period > 0 or cut.channels * cut.inner % LANES == 0
         kind = kind._replace(training=training, add=add, stream=stream and aligned)
         write = stages.normalise(kind) if forward else stages.gradient(kind)
-    threads = min(cut.tasks, layout.per_channel * cut.channels * read // _BYTES_A_THREAD)
+    threads = min(cut.tasks, math.prod(layout) * itemsize * tensors // _BYTES_A_THREAD)
     program = PROGRAM.pack(*cut, reduce, merge, write)
-    return program, cut.pieces, scratch_size(cut.pitch), max(threads - 1, 0)
+    parts = SUM_ROWS * cut.pieces * cut.channels if merge else 0
+    return program, parts, scratch_size(cut.pitch), max(threads - 1, 0)
 
 
 def open_kernels() -> Kernels:

@@ -12,6 +12,7 @@ from normfold.runtime.layer.kernels.cpu.formulas import LANES
 from normfold.runtime.layer.kernels.protocol import Layout
 
 _CACHE_BYTES = 4 << 20
+_CACHE_WAY_BYTES = 4096
 _TILE_BYTES = 256 << 10
 _SMALLEST_TASK, _LARGEST_TASK = 256 << 10, 1 << 20
 _ROW_BYTES = 4096
@@ -20,6 +21,7 @@ _SHORTEST_PLANE = 32
 _SHORTEST_PERIOD = 64
 _AHEAD_BYTES = 8192
 _FEWEST_GROUPS = 32
+_FEWEST_ROWS, _MANY_ROWS = 128, 4096
 _DEPTH = 4
 
 MOST_COLUMNS = 4096
@@ -66,14 +68,16 @@ def _even_part(total: int, most: int) -> int:
     return _ceil(total, _ceil(total, max(most, 1)))
 
 
-def plan(layout: Layout, itemsize: int, two_passes: bool) -> TaskPlan:
-    outer, channels, inner = layout
+def plan(layout: Layout, size: int, tensors: int, reduces: bool, two_passes: bool) -> TaskPlan:
+    """For a call that reads this many `tensors`, whose values have `size` bytes."""
+    (outer, channels, inner), itemsize = layout, size * tensors
     row, planes, period = channels * inner, inner >= _SHORTEST_PLANE, 0
     task = min(max(outer * row * itemsize // 8, _SMALLEST_TASK), _LARGEST_TASK) // itemsize
     repeat = math.lcm(row, LANES)
     if planes:
-        most = max(_PLANE_ROW_BYTES, _TILE_BYTES // outer) // (itemsize * inner)
-        tile = _even_part(channels, min(most, MOST_COLUMNS))
+        # With no sums to keep together, the tensor is best walked in the order of its memory.
+        width = max(_PLANE_ROW_BYTES, _TILE_BYTES // outer) // itemsize if reduces else task
+        tile = _even_part(channels, min(width // inner, MOST_COLUMNS))
     elif row * itemsize <= _ROW_BYTES and repeat <= min(MOST_COLUMNS, outer * row // 16):
         tile, period = channels, repeat * _ceil(_SHORTEST_PERIOD, repeat)
     else:
@@ -84,7 +88,9 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> TaskPlan:
     cached = two_passes and values * itemsize <= _CACHE_BYTES and channels >= 8 * tile
     rows, run = outer, inner
     if not cached and values >= 2 * task:
-        most = task if planes else max(task, 128 * tile * inner)
+        # A piece has sums for all its columns, which one thread must merge: so it has many rows.
+        many = min(max(outer * _ceil(channels, tile) // _FEWEST_GROUPS, _FEWEST_ROWS), _MANY_ROWS)
+        most = task if planes else max(task, many * tile * inner)
         rows, run = _even_part(outer, most // (tile * inner)), _even_part(inner, task)
     pieces = _ceil(outer, rows) * _ceil(inner, run)
     # A tile's second pass fetches the next tile, which helps only if the same thread takes that.
@@ -95,9 +101,11 @@ def plan(layout: Layout, itemsize: int, two_passes: bool) -> TaskPlan:
     depth, ahead = _DEPTH, _AHEAD_BYTES // itemsize
     if planes:
         depth = max(min(depth, LONGEST_SUM * LANES // run), 1)
+    elif (period or row) * size % _CACHE_WAY_BYTES == 0:  # Such rows compete for one set of lines.
+        depth //= tensors
     if period:
         ahead = max(ahead, depth * period)
-    elif not planes or run < ahead:
+    elif not planes or (run if reduces else tile * run) < ahead:
         ahead = depth * row
     pitch = ((tile if planes else period or tile * inner) // LANES + 3) * LANES
     shape = tile, period, group, rows, run, pieces, tasks
