@@ -152,7 +152,7 @@ def report(layout, pool, threads):
         for name in PASSES:
             row = [times.get((who, name)) for who in ("given", "fresh", "torch", "ort")]
             ratios[name].append((row[2] / row[0], row[2] / row[1]))
-            cells = ["" if seconds is None else f"{1e3 * seconds:.2f}" for seconds in row]
+            cells = ["" if seconds is None else f"{1e3 * seconds:.3g}" for seconds in row]
             cells += [f"{ratio:.2f}" for ratio in (*ratios[name][-1], row[0] / copy)]
             print(f"| {'×'.join(map(str, shape))} | {name} | {' | '.join(cells)} |", flush=True)
     for name, pairs in ratios.items():

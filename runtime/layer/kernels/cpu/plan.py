@@ -19,7 +19,7 @@ _ROW_BYTES = 4096
 _PLANE_ROW_BYTES = 8192
 _SHORTEST_PLANE = 32
 _SHORTEST_PERIOD = 64
-_AHEAD_BYTES = 8192
+_AHEAD_BYTES, _WRITING_AHEAD_BYTES = 8192, 2048
 _FEWEST_GROUPS = 32
 _FEWEST_ROWS, _MANY_ROWS = 128, 4096
 _DEPTH = 4
@@ -98,7 +98,7 @@ def plan(layout: Layout, size: int, tensors: int, reduces: bool, two_passes: boo
     group = tile * max(task // (rows * tile * run), neighbours, 1)
     tasks = pieces * _ceil(channels, group)
 
-    depth, ahead = _DEPTH, _AHEAD_BYTES // itemsize
+    depth, ahead = _DEPTH, _AHEAD_BYTES // itemsize if reduces else _WRITING_AHEAD_BYTES // size
     if planes:
         depth = max(min(depth, LONGEST_SUM * LANES // run), 1)
     elif (period or row) * size % _CACHE_WAY_BYTES == 0:  # Such rows compete for one set of lines.
