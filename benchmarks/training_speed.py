@@ -35,7 +35,7 @@ def peak_mib():
 def with_normfold(job, model, samples):
     import normfold
 
-    for module in ("normfold.converter.jobs.train", "numba"):
+    for module in ("normfold.converter.jobs.train", "normfold.runtime.layer.kernels.cpu"):
         importlib.import_module(module)
     imported, ticks, out = peak_mib(), [], samples.with_suffix(".onnx")
     common = {"inputs": samples, "batch_size": BATCH}

@@ -17,7 +17,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     assert all(f"\n  {name} " in result.stdout for name in COMMANDS)
     loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "click" in loaded
-    assert not loaded & {"numpy", "onnx", "coremltools", "numba", "rich"}
+    assert not loaded & {"numpy", "onnx", "coremltools", "llvmlite", "rich"}
 
 
 def test_a_conversion_prints_its_summary_and_no_library_noise(tmp_path, fashion):

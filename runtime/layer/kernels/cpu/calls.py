@@ -104,9 +104,12 @@ class CpuKernels(HostKernels):
         elif x.nbytes >= _STREAM_BYTES and not add:
             # Lines that were just read are in the cache, and best overwritten there.
             stream = self.overlap(out, x) == self.overlap(out, dy) == "none"
-        assert x.flags.c_contiguous and dy.flags.c_contiguous and out.flags.c_contiguous
         mean, variance = by
         gamma, beta, epsilon, neuron, a, b, c = norm or _NO_NORM
+        assert x.flags.c_contiguous and dy.flags.c_contiguous and out.flags.c_contiguous
+        assert x.nbytes == dy.nbytes == out.nbytes
+        assert mean.nbytes == variance.nbytes == 8 * layout.channels
+        assert norm is None or gamma.nbytes == beta.nbytes == a.nbytes == mean.nbytes
         program, parts, room, helpers = _program(
             purpose, reduces, writes, layout, x.itemsize, neuron.name, not neuron.a, add, stream
         )
