@@ -65,10 +65,15 @@ def _stacked(spec: TensorSpec, rows: Rows) -> bool:
     return spec.shape is not None and len(rows.shape) == len(spec.shape) + 1
 
 
+def _one_vector(spec: TensorSpec, rows: Rows) -> bool:
+    """Its numbers are one sample's, as in the many Core ML models that have no batch axis."""
+    return len(rows.shape) == 1 and rows.shape[0] > 1 and tuple(spec.shape or ()) == rows.shape
+
+
 def plan(specs: Sequence[TensorSpec], samples: Samples, size: int | None) -> Plan:
     """A fixed batch size rules. A dynamic one takes `size` rows a run, or all if that is None."""
     listed = [spec for spec in specs if samples[spec.name].shape]
-    if not listed:
+    if all(_one_vector(spec, samples[spec.name]) for spec in listed):
         return Plan(samples, {spec.name: "whole" for spec in specs}, 1, 0, False)
     lengths = {spec.name: samples[spec.name].shape[0] for spec in listed}
 

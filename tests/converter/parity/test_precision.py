@@ -27,6 +27,18 @@ def pair(tmp_path, signature, reference, candidate):
     ]
 
 
+def test_a_vector_with_no_batch_axis_is_one_sample(tmp_path):
+    nudge = "k = Constant<value_float = 0.001>() y = Add(x, k)"
+    paths = pair(tmp_path, "(float[6] x) => (float[6] y)", "y = Identity(x)", nudge)
+    x = X[:, 0, 0, 0]
+
+    report = normfold.verify(*paths, inputs={"x": x})
+
+    assert report.samples == 1
+    assert report.outputs[0].error == pytest.approx(relative_error(x + 0.001, x), rel=1e-2)
+    assert normfold.load(paths[0]).run({"x": x.astype(np.float64)})["y"].shape == (6,)
+
+
 def test_the_error_is_the_worst_samples_relative_distance(tmp_path):
     source = residual_net(tmp_path / "a.onnx", batch="n")
     other = spoil(source, tmp_path / "b.onnx", "conv1", 1, lambda w: w * 1.01)
