@@ -93,14 +93,17 @@ def main():
             "onnx2coreml": (package, ["convert", model, "-o", Path(name, "b.mlpackage")]),
             "onnxslim": (plain, [model, Path(name, "b.onnx")]),
         }
-        print("| job | normfold | peer | speed | memory |\n|---|---|---|---|---|")
+        print("| job | normfold | peer | time | memory |\n|---|---|---|---|---|")
         for peer, (output, arguments) in races.items():
-            command = [ours, "convert", model, "-o", output, "--no-check"]
-            (t, m), (peer_t, peer_m) = medians(command, [args.peers / peer, *arguments])
-            print(
-                f"| to {output.suffix} | {t:.2f} s, {m:.0f} MiB | {peer}: {peer_t:.2f} s, "
-                f"{peer_m:.0f} MiB | {peer_t / t:.2f}x | {m / peer_m:.2f}x |"
+            command = [ours, "convert", model, "-o", output]
+            *mine, (peer_t, peer_m) = medians(
+                command, [*command, "--no-check"], [args.peers / peer, *arguments]
             )
+            for job, (t, m) in zip(("checked", "--no-check"), mine, strict=True):
+                print(
+                    f"| to {output.suffix}, {job} | {t:.2f} s, {m:.0f} MiB | "
+                    f"{peer}: {peer_t:.2f} s, {peer_m:.0f} MiB | {t / peer_t:.2f}x | {m / peer_m:.2f}x |"
+                )
         print(f"| --help | {medians([ours, '--help'])[0][0]:.2f} s | | | |")
         for count in (4, 32, 128):
             samples = Path(name, "x.npz")
