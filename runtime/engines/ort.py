@@ -124,6 +124,7 @@ def exact_runner(
         for node in scope:
             for value in node.outputs:
                 value.shape = None  # Stale ones are common, and ONNX Runtime would trust them.
+            _avoid_zero_deviation(node)
     lent = _weights_as_inputs(graph)
     try:
         execute = session_runner(open_session(model, optimise=False))
@@ -137,6 +138,13 @@ def exact_runner(
         return execute(given | lent)
 
     return run
+
+
+def _avoid_zero_deviation(node: ir.Node) -> None:
+    """ONNX Runtime aborts the process on a normal draw whose deviation is not positive."""
+    if node.op_type in ("RandomNormal", "RandomNormalLike"):
+        scale = abs(node.attributes.get_float("scale", 1.0))
+        node.attributes["scale"] = ir.AttrFloat32("scale", scale or float(np.finfo("f4").tiny))
 
 
 def _weights_as_inputs(graph: ir.Graph) -> dict[str, Array]:

@@ -81,6 +81,7 @@ def test_deformable_convolution(window, groups, offset_groups, masked):
     ("draw", "mean", "deviation"),
     [
         ("y = RandomNormalLike<mean=3.0, scale=2.0>(x)", 3, 2),
+        ("y = RandomNormalLike<mean=3.0, scale=0.0>(x)", 3, 0),
         ("y = RandomNormal<shape=[1,4000], seed=7.0>()", 0, 1),
         ("y = RandomUniformLike<low=-1.0, high=5.0>(x)", 2, 3**0.5),
         ("y = RandomUniform<shape=[1,4000]>()", 0.5, 12**-0.5),
