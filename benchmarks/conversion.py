@@ -102,7 +102,8 @@ def main():
             for job, (t, m) in zip(("checked", "--no-check"), mine, strict=True):
                 print(
                     f"| to {output.suffix}, {job} | {t:.2f} s, {m:.0f} MiB | "
-                    f"{peer}: {peer_t:.2f} s, {peer_m:.0f} MiB | {t / peer_t:.2f}x | {m / peer_m:.2f}x |"
+                    f"{peer}: {peer_t:.2f} s, {peer_m:.0f} MiB | "
+                    f"{t / peer_t:.2f}x | {m / peer_m:.2f}x |"
                 )
         print(f"| --help | {medians([ours, '--help'])[0][0]:.2f} s | | | |")
         for count in (4, 32, 128):
