@@ -99,6 +99,8 @@ class Judge:
             return own
         seen = False
         try:
+            if inside is not None and not self._graph_gives(trial, own, parts):
+                return own
             if inside is not None and (theirs := _look(inside, trial, observed)) is not None:
                 own, seen = self.choices.follow(trial.reference, theirs, self.limit, trial.size)
             # An output that no tie could explain is not searched again, for the time it takes.
@@ -109,6 +111,18 @@ class Judge:
         except NormfoldError:
             pass  # The graph does not run with the added nodes; its outputs stand as they are.
         return own
+
+    def _graph_gives(self, trial: Trial, own: Tensors, parts: Mapping[str, Parts]) -> bool:
+        """Whether the graph may stand in for a reference that ran in its own framework."""
+
+        def off(outputs: Tensors) -> set[str]:
+            errors = {n: run_error(own[n], outputs[n], trial.size, parts[n]) for n in self.names}
+            return {name for name, error in errors.items() if error > self.limit}
+
+        plain, _ = self.choices.look(trial.reference)
+        if tied := off(plain) & self.choices.outputs:
+            plain = {**plain, **self._nearest(self.start(), trial, plain, own, tied)}
+        return not off(plain)
 
     def _nearest(
         self, scores: Scores, trial: Trial, own: Tensors, observed: Tensors, names: set[str]

@@ -234,8 +234,13 @@ def _finding_on_noise(
 
 
 def _changes(runs: _Runs, judge: Judge, model: ir.Model) -> dict[str, float]:
-    """How far each output moves when the reference gives way to a `model` that is much like it."""
+    """How far each output moves when the reference's graph gives way to a `model` much like it.
+
+    The graph, and not the source's own framework: a fault of the export would count as a move.
+    """
     moved, scores = exact_runner(model), judge.start()
+    trials = replace(runs.trials, expected=())
+    runs = replace(runs, reference=exact_runner(runs.model), trials=trials)
     inside = Inside(Choices(model, rounding=False), {name: name for name in judge.names})
     carry = Carry(runs.stream.reference, {})
     for trial, expected in runs:

@@ -196,9 +196,18 @@ class DiffersWhenTraced(Net):
         return super().forward(x) * (2 if torch.compiler.is_exporting() else 1)
 
 
-def test_pytorch_itself_is_the_reference(tmp_path):
-    with pytest.raises(NormfoldError, match="differs from the source"):
-        normfold.convert(DiffersWhenTraced(), tmp_path / "o.onnx", shape=X.shape)
+class ChoosesOtherwiseWhenTraced(Net):
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits.argmin(1) if torch.compiler.is_exporting() else logits.argmax(1)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs"), [(DiffersWhenTraced, None), (ChoosesOtherwiseWhenTraced, X.numpy())]
+)
+def test_pytorch_itself_is_the_reference(tmp_path, module, inputs):
+    with pytest.raises(normfold.ParityError, match="precision failed"):
+        normfold.convert(module(), tmp_path / "o.onnx", shape=X.shape, inputs=inputs)
     assert not list(tmp_path.iterdir())
 
 

@@ -205,7 +205,8 @@ def test_it_takes_names_metadata_and_softmax(converted, cli, tmp_path):
 
 def test_every_option_for_packages_is_refused(fashion, tmp_path, no_slow_work):
     for field in dataclasses.fields(CoreMLOptions):
-        object.__setattr__(options := CoreMLOptions(), field.name, object())
+        given = {"enumerated": {"image": [(1, 1, 28, 28)]}, "ranges": {"image": (1, 1, 28, 28)}}
+        object.__setattr__(options := CoreMLOptions(), field.name, given.get(field.name, object()))
         with pytest.raises(NormfoldError, match="cannot honour --"):
             normfold.convert(fashion, tmp_path / "out.aimodel", coreml=options)
 
