@@ -115,21 +115,25 @@ class Damage:
         self.samples += len(r)
 
     @property
-    def loss(self) -> float:
-        """Infinite where the candidate gives NaN, infinity or another shape."""
-        if not 0 < self.difference < math.inf:
-            return 0.0 if self.difference == 0 else math.inf
-        count, total = self.samples, self.total
-        difference, whole = self.difference, self.whole
+    def signal(self) -> float:
+        """The sum of squares of what the reference says."""
+        count, total, whole = self.samples, self.total, self.whole
         if self.scores:
-            difference, whole = self.centred_difference, self.centred
+            whole = self.centred
             total = None if total is None else total - total.mean()
         signal = self.centred or whole
         if total is not None and count > 1:
             signal = (whole - float(total @ total) / count) * count / (count - 1)
             signal = whole if total.size * (count - 1) < _FEWEST_SCORES else signal
-        signal = max(signal, _LEAST_SIGNAL**2 * whole)
-        return math.sqrt(max(difference / (signal or 1), self.difference / (self.whole or 1)))
+        return max(signal, _LEAST_SIGNAL**2 * whole)
+
+    @property
+    def loss(self) -> float:
+        """Infinite where the candidate gives NaN, infinity or another shape."""
+        if not 0 < self.difference < math.inf:
+            return 0.0 if self.difference == 0 else math.inf
+        difference = self.centred_difference if self.scores else self.difference
+        return math.sqrt(max(difference / (self.signal or 1), self.difference / (self.whole or 1)))
 
     @property
     def usual_limit(self) -> float:

@@ -6,8 +6,10 @@ Only the middle step may lose anything, and its loss is measured. Each of the ot
 translation.
 """
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -25,16 +27,22 @@ from normfold.converter.parity.loss import OutputLoss, measure_loss
 from normfold.converter.parity.quantised import with_float_arithmetic
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation.check import check_translation
-from normfold.converter.passes.compress.calibration import Calibration, calibrate
+from normfold.converter.passes.compress.calibration import Calibration, Made, calibrate
 from normfold.converter.passes.compress.compress import compress
 from normfold.converter.passes.compress.report import CompressionReport, LayerWidth
+from normfold.converter.passes.half.casts import fit_and_cast
+from normfold.converter.passes.half.operands import index_arithmetic, why_not_half, with_inner_nodes
+from normfold.converter.passes.interface.metadata import strip_export_traces
 from normfold.converter.passes.interface.prepare import flexible_limits
-from normfold.converter.pipeline.outputs import Output
+from normfold.converter.pipeline.outputs import Output, size_of_draft
 from normfold.runtime.base.types import Samples
 from normfold.runtime.engines.session import exact_session
+from normfold.runtime.formats.table import read_model
 from normfold.runtime.graph import lineage
+from normfold.runtime.graph.dtypes import TO_FLOAT32, retype
 from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.interface import output_specs
+from normfold.runtime.graph.packed import count_packed, forget_packed
 from normfold.runtime.graph.shape_limits import trial_shapes
 from normfold.runtime.samples.options import ImageOptions
 
@@ -57,27 +65,72 @@ class Compressed:
         return CompressionReport(self.layers, bits, self.samples, self.made_samples, self.losses)
 
 
-def calibration_for(model: ir.Model, output: Output, samples: Samples | None) -> Calibration | None:
+def settle_packed(model: ir.Model, output: Output) -> list[str]:
+    """Forget how the source's weights were compressed, unless they can stay so. Returns notes."""
+    asked, count = output.settings.compression, count_packed(model.graph)
+    if output.target.repacks and asked is None:
+        return []
+    forget_packed(model.graph)
+    if asked is not None or not count:
+        return []
+    return [
+        f"Only Core ML has the source's form of compression, so {output.path.name} holds those "
+        "weights as floats. --bits compresses them anew."
+    ]
+
+
+def unpacked_warnings(model: ir.Model, draft: Path) -> list[str]:
+    """For weights that were to stay compressed, as the source had them, but could not."""
+    count = count_packed(model.graph)
+    if not count or count_packed(read_model(draft).graph) >= count:
+        return []
+    return [
+        f"Some of the source's compressed weights are saved as floats in {draft.name}: the minimum "
+        "OS lacks their form, or they had to change. --bits compresses them anew."
+    ]
+
+
+def calibration_for(
+    model: ir.Model, output: Output, samples: Samples | None, made: Made
+) -> Calibration | None:
     """None unless compression is asked for. The model must still have its norms."""
     if output.settings.compression is None:
         return None
     limits = flexible_limits(model, output.settings.app) if output.target.for_apps else {}
-    return calibrate(model, samples, trial_shapes(limits)[0])
+    return calibrate(model, samples, trial_shapes(limits)[0], made)
 
 
-def compress_as_asked(model: ir.Model, output: Output, calibration: Calibration) -> Compressed:
-    """Compress a folded model in place, and measure the loss."""
+def compress_as_asked(
+    model: ir.Model, output: Output, calibration: Calibration, reserve: int
+) -> Compressed:
+    """Compress a folded model in place, and measure the loss. `reserve` bytes are left free."""
     settings, asked = output.settings, output.settings.compression
     assert asked is not None
     make_names_unique(model)
     before = _snapshot(model)
     packing = output.target.packing(asked, settings.app)
-    layers = compress(model, asked, calibration, packing, output.half)
+    layers = compress(
+        model, asked, calibration, packing, output.half, lambda m: _file_size(m, output) + reserve
+    )
     make_names_unique(model)
     limits = resolve_tolerances(settings.tolerance, output_specs(model))
     losses = measure_loss(before, model, calibration.held_out, limits)
     count = sum(batch.count for batch in calibration.held_out)
     return Compressed(before, _snapshot(model), layers, losses, count, calibration.made)
+
+
+def _file_size(model: ir.Model, output: Output) -> int:
+    """Nearly: float16 is not repaired. Takes the model apart."""
+    if output.half:
+        retype(model, TO_FLOAT32)
+        wide = index_arithmetic(model.graph).union(filter(why_not_half, model.graph.all_nodes()))
+        fit_and_cast(model, with_inner_nodes(wide), {})
+    make_names_unique(model)
+    strip_export_traces(model)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, output.path.name)
+        output.target.write(model, path, path, output.settings.app)
+        return size_of_draft(path)
 
 
 def _snapshot(model: ir.Model) -> ir.Model:

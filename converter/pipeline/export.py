@@ -9,6 +9,7 @@ from normfold.converter.parity.comparison import as_reference, resolve_tolerance
 from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.streams import read_inputs, with_states
 from normfold.converter.passes.canonical.canonicalise import canonicalise
+from normfold.converter.passes.compress.calibration import Made
 from normfold.converter.pipeline.check import check_saved
 from normfold.converter.pipeline.outputs import Output
 from normfold.converter.pipeline.passes import prepare, transform_and_write
@@ -49,13 +50,14 @@ def export(
     samples = _read_samples(source.model, models, outputs, inputs, tuned, report)
     source.model.graph.initializers.clear()  # Only its interface is still needed.
 
+    made: Made = {}
     obsolete = [file for output in outputs for file in output.obsolete]
     with staged_together([output.path for output in outputs], obsolete) as drafts:
         reference = None if original is None else as_reference(original)
         for output, draft, given in zip(outputs, drafts, samples, strict=True):
             model = models.pop(0)
             fed = given and match_interfaces(source.model, model).as_taken(given, by_candidate=True)
-            written, warnings, compressed = transform_and_write(model, output, draft, fed)
+            written, warnings, compressed = transform_and_write(model, output, draft, fed, made)
             report.outputs.append(written)
             report.warnings += warnings
             del model

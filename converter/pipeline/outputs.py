@@ -91,5 +91,10 @@ def plan_outputs(
     return outputs
 
 
+def size_of_draft(draft: Path) -> int:
+    """A draft has a folder to itself, and to the data files beside it."""
+    return sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file())
+
+
 def _same_file(a: Path, b: Path) -> bool:
     return a.exists() and b.exists() and a.samefile(b)

@@ -1,5 +1,6 @@
 """The order of the passes, from a canonical model to one output's bytes."""
 
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,10 @@ import onnx_ir as ir
 
 from normfold.converter.parity.comparison import resolve_tolerances
 from normfold.converter.passes.canonical.qlinear import respell_quantised
+from normfold.converter.passes.compress.calibration import Made
 from normfold.converter.passes.fold.fold import fold
-from normfold.converter.passes.half.context import Narrowing, norm_clues
+from normfold.converter.passes.fold.report import FoldReport
+from normfold.converter.passes.half.context import Narrowing, NormClues, norm_clues
 from normfold.converter.passes.half.narrow import narrow
 from normfold.converter.passes.half.operands import remember_float32_ops
 from normfold.converter.passes.half.report import HalfReport
@@ -17,8 +20,14 @@ from normfold.converter.passes.half.safe_range import find_safe_inputs
 from normfold.converter.passes.interface.metadata import strip_export_traces
 from normfold.converter.passes.interface.prepare import flexible_limits
 from normfold.converter.passes.interface.state import expose_state
-from normfold.converter.pipeline.compression import Compressed, calibration_for, compress_as_asked
-from normfold.converter.pipeline.outputs import Output
+from normfold.converter.pipeline.compression import (
+    Compressed,
+    calibration_for,
+    compress_as_asked,
+    settle_packed,
+    unpacked_warnings,
+)
+from normfold.converter.pipeline.outputs import Output, size_of_draft
 from normfold.converter.pipeline.reports import OutputReport, record_changes
 from normfold.runtime.base.types import Samples
 from normfold.runtime.formats.table import read_model
@@ -31,6 +40,8 @@ from normfold.runtime.graph.shape_limits import trial_shapes
 from normfold.runtime.graph.source_names import remember_names
 from normfold.runtime.graph.suppression import suppress_in_graph
 
+_RESERVE_STEP = 1024  # Bytes.
+
 
 def prepare(model: ir.Model, output: Output) -> list[str]:
     """The quick passes, which refuse all that can be refused. Returns notes for the user."""
@@ -42,20 +53,46 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
         suppress_in_graph(model)
     notes = [] if output.target.takes_options else expose_state(model)
     notes += respell_quantised(model) if output.target.for_apps else []
-    return notes + output.target.prepare(model, output.settings.app)
+    notes += output.target.prepare(model, output.settings.app)
+    return notes + settle_packed(model, output)
 
 
 def transform_and_write(
-    model: ir.Model, output: Output, draft: Path, samples: Samples | None
+    model: ir.Model, output: Output, draft: Path, samples: Samples | None, made: Made
 ) -> tuple[OutputReport, list[str], Compressed | None]:
     """The slow passes, on a prepared model. Returns the file's report, warnings, and the graphs
     that the check of a compressed file needs."""
-    settings = output.settings
     clues = norm_clues(model, samples is not None) if output.half else None
-    calibration = calibration_for(model, output, samples)
+    calibration = calibration_for(model, output, samples, made)
     folding = fold(model, keep_norms=output.settings.keep_norms)
-    compressed = None if calibration is None else compress_as_asked(model, output, calibration)
-    narrowing = HalfReport()
+    finish = partial(_narrow_and_write, output, draft, samples, clues, folding)
+    if calibration is None:
+        report, warnings = finish(model)
+        return report, warnings + unpacked_warnings(model, draft), None
+
+    record_changes(model, folding.norms, [])
+    most, reserve = output.settings.compression and output.settings.compression.max_size, 0
+    while True:  # Narrowing may add more to the file than was foreseen.
+        attempt = model.clone() if most else model
+        compressed = compress_as_asked(attempt, output, calibration, reserve)
+        report, warnings = finish(attempt)
+        if not most or report.size <= most:
+            report.compression = compressed.report(report.size)
+            return report, warnings, compressed
+        reserve = 2 * reserve + report.size - most + _RESERVE_STEP
+        for part in list(draft.parent.iterdir()):
+            shutil.rmtree(part) if part.is_dir() else part.unlink()
+
+
+def _narrow_and_write(
+    output: Output,
+    draft: Path,
+    samples: Samples | None,
+    clues: NormClues | None,
+    folding: FoldReport,
+    model: ir.Model,
+) -> tuple[OutputReport, list[str]]:
+    settings, narrowing = output.settings, HalfReport()
     sizes = trial_shapes(flexible_limits(model, settings.app) if output.target.for_apps else {})
     if clues is not None:
         as_saved = None if output.target.rounds_like_onnx else partial(_read_back, output)
@@ -79,7 +116,7 @@ def transform_and_write(
         output.path,
         output.target.format,
         "fp16" if used & {*HALVES} else "fp64" if ir.DataType.DOUBLE in used else "fp32",
-        sum(file.stat().st_size for file in draft.parent.rglob("*") if file.is_file()),
+        size_of_draft(draft),
         folding.norms,
         folding.merged_branches,
         narrowing.repairs,
@@ -87,8 +124,7 @@ def transform_and_write(
         narrowing.float32_share,
         safe_inputs,
     )
-    report.compression = None if compressed is None else compressed.report(report.size)
-    return report, narrowing.warnings or warnings, compressed
+    return report, narrowing.warnings or warnings
 
 
 def _read_back(output: Output, model: ir.Model) -> ir.Model:

@@ -31,7 +31,7 @@ class Target:
     `after_narrowing` may instead rewrite the graph so that the file rounds alike.
 
     `packing` says how weights can be stored, or refuses the compression. `for_compression` raises
-    a minimum OS that the user left open.
+    a minimum OS that the user left open. One that `repacks` keeps what `graph/packed.py` remembers.
     """
 
     format: str
@@ -43,6 +43,7 @@ class Target:
     own_files: Callable[[Path], list[Path]]
     packing: Callable[[Compression, CoreMLOptions], Packing]
     takes_options: bool = False
+    repacks: bool = False
     check_options: Callable[[CoreMLOptions, bool], None] = lambda options, image_outputs: None
     after_narrowing: Callable[[ir.Model, HalfReport], None] = lambda model, report: None
     for_compression: Callable[[Compression, CoreMLOptions], CoreMLOptions] = lambda _, given: given
@@ -57,7 +58,7 @@ TARGETS = (
         prepare=lambda model, options: [],
         write=onnx.write,
         own_files=onnx.own_files,
-        packing=lambda asked, options: Packing(),
+        packing=lambda asked, options: Packing(layer_bytes=900),
     ),
     Target(
         "coreml",
@@ -70,6 +71,7 @@ TARGETS = (
         packing=coreml.packing,
         for_compression=coreml.for_compression,
         takes_options=True,
+        repacks=True,
     ),
     Target(
         "coreai",

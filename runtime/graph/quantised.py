@@ -24,10 +24,13 @@ class Quantised:
     zero: Array
     axis: int | None
 
+    def spread(self, parameter: Array) -> Array:
+        """An array like the scales, shaped to broadcast against the codes."""
+        return parameter.reshape([-1 if a == self.axis else 1 for a in range(self.codes.ndim)])
+
     def dequantised(self) -> Array:
-        shape = [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
-        steps = self.codes.astype(np.float64) - self.zero.astype(np.float64).reshape(shape)
-        return np.asarray(steps * self.scale.astype(np.float64).reshape(shape))
+        steps = self.codes.astype(np.float64) - self.spread(self.zero.astype(np.float64))
+        return np.asarray(steps * self.spread(self.scale.astype(np.float64)))
 
     def can_take(self, factors: Array) -> bool:
         """Whether the scales, times these factors, are still normal numbers of their type."""

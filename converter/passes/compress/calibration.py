@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.compress.made_samples import make_samples
+from normfold.converter.passes.compress.made_samples import MadeSamples, make_samples
 from normfold.converter.passes.half.measure import as_single, sample_runs
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Samples
+from normfold.runtime.graph.interface import input_specs
 from normfold.runtime.graph.shapes import Shapes
 from normfold.runtime.samples.batching import Batch
 
@@ -18,6 +19,9 @@ _HELD_OUT = 5  # One run in so many.
 _MOST_NUMBERS = 24_000_000  # Of input: 160 photographs. More samples take time and add little.
 _FEWEST_RUNS, _MOST_RUNS = 16, 640
 _FEW = 16  # With fewer given samples, made ones calibrate better, and the given ones all judge.
+
+Made = dict[str, MadeSamples | None]
+"""Samples that were made for other outputs of the same job, by the inputs that they suit."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,15 @@ class _LazyRuns(Sequence[Batch]):
         return replace(batch, feeds=dict(as_single(batch.feeds)))
 
 
-def calibrate(model: ir.Model, samples: Samples | None, shapes: Shapes) -> Calibration:
+def calibrate(
+    model: ir.Model, samples: Samples | None, shapes: Shapes, earlier: Made
+) -> Calibration:
     """Call this before folding, which erases what the norms know. `shapes` are the usual ones."""
     count = 0 if samples is None else sample_runs(model, samples).count
-    made = make_samples(model, shapes) if count < _FEW else None
+    key = repr((input_specs(model), shapes))
+    if count < _FEW and key not in earlier:
+        earlier[key] = make_samples(model, shapes)
+    made = earlier[key] if count < _FEW else None
     if samples is None:
         if made is None:
             raise NormfoldError(

@@ -1,5 +1,6 @@
 """Samples made from a model's norms: noise is moved until each norm sees its own statistics."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -26,13 +27,14 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype
 from normfold.runtime.graph.interface import TensorSpec, input_specs
 from normfold.runtime.graph.shapes import Shapes, with_sizes
+from normfold.runtime.graph.values import fixed_shape
 from normfold.runtime.samples.batching import Batch, plan
 from normfold.runtime.samples.fitting import channel_axis
 
 _STEPS, _RATE = 30, 0.25  # Of Adam. The rate is in deviations of the input, and falls to nothing.
 _DECAYS = (0.5, 0.9)
 _WORK = 4e10  # Operations in a pass over all samples, as far as the two bounds allow.
-_CALL = 4e8  # What a run costs beside its arithmetic, in operations.
+_NUMBER = 150  # What it costs to hold one number of a tensor, in operations.
 _FEWEST, _MOST = 16, 96
 _HELD_OUT = 4  # One in so many.
 _SHIFTS = 4  # Each picture calibrates so many times, shifted and mirrored.
@@ -73,7 +75,9 @@ def make_samples(model: ir.Model, shapes: Shapes) -> MadeSamples | None:
     moved = [s for s in specs if probes.is_signal(s) or (s in pictures and s.dtype == np.uint8)]
     try:
         canonicalise(model, {name: array.shape for name, array in probes.draw(0).items()})
-        count = int(np.clip(_WORK / (total_operations(model.graph) + _CALL), _FEWEST, _MOST))
+        numbers = sum(math.prod(fixed_shape(y) or ()) for n in model.graph for y in n.outputs)
+        cost = total_operations(model.graph) + _NUMBER * numbers
+        count = int(np.clip(_WORK / cost, _FEWEST, _MOST))
         gradients = MomentGradients(model, [spec.name for spec in moved])
         runs = [probes.draw(turn) for turn in range(count)]
         _optimise(gradients, runs, moved)

@@ -5,14 +5,13 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from normfold.converter.passes.compress.backward import backward_runner
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
-from normfold.runtime.engines.ort import open_session, session_options, session_runner
 from normfold.runtime.graph.builder import Builder
-from normfold.runtime.graph.edits import make_names_unique
 from normfold.runtime.graph.linear import read_linear
 from normfold.runtime.graph.norms import NormParameters, read_norm
-from normfold.runtime.graph.values import fixed_shape, op, operands
+from normfold.runtime.graph.values import fixed_shape, op
 from normfold.runtime.graph.walk import backward_slice, reads
 from normfold.runtime.training.gradients import GRADIENTS, differentiate
 from normfold.runtime.training.tape import Grads, Tape, shape
@@ -66,19 +65,7 @@ class MomentGradients:
         rules = {node: _norm_gradient for node in forward if read_norm(node)}
         tape = differentiate(forward, inputs, moments, slope, rules)
         results = [tape.op("Identity", tape.gradient(x), name=f"#{x.name}", like=x) for x in inputs]
-        graph.extend(tape.nodes)
-        for value in {x for node in tape.nodes for x in operands(node) if x.const_value}:
-            if not value.is_initializer():
-                graph.register_initializer(value)
-        graph.inputs.append(slope)
-        graph.outputs[:] = [moments, *results]
-        needed = set(backward_slice(list(graph), graph.outputs))
-        graph.remove([node for node in graph if node not in needed], safe=True)
-        make_names_unique(model)
-        options = session_options(optimise=True)
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.add_session_config_entry("session.set_denormal_as_zero", "1")
-        self._run = session_runner(open_session(model, optimise=True, options=options))
+        self._run = backward_runner(model, tape, slope, [moments, *results])
 
     def run(self, feeds: Tensors, seen: Array | None) -> tuple[Array, dict[str, Array]]:
         """This run's moments, and the gradients of the mismatch of those `seen` in all runs."""

@@ -38,8 +38,8 @@ class Packing:
     """What a file can hold."""
 
     widths: tuple[int, ...] = WIDTHS
-    scaled_palettes: bool = True
-    """Whether a palette may come with a scale for each channel."""
+    layer_bytes: int = 0
+    """About what the description of a layer's palette takes. That of 8-bit codes takes half."""
 
 
 def size_in_bytes(size: int | str) -> int:

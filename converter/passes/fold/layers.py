@@ -22,6 +22,7 @@ from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.edits import set_inputs
 from normfold.runtime.graph.lineage import mark_rescaled, takes_over
 from normfold.runtime.graph.linear import Linear, read_linear
+from normfold.runtime.graph.packed import count_packed, packed_form
 from normfold.runtime.graph.values import add_constant, label
 from normfold.runtime.graph.windows import read_window
 
@@ -131,8 +132,16 @@ def read_layer(node: ir.Node) -> FoldedLayer:
         raise Refusal(f"the shapes of the {node.op_type} are not known")
     if linear.quantised and not linear.quantised_by_output:
         raise Refusal("the layer's weights are not quantised by output channel")
+    if isinstance(node.graph, ir.Graph) and _is_packed(node.graph, linear):
+        raise Refusal("the layer's weights would no longer be compressed")
     rows, columns = np.full(linear.outputs, linear.alpha), np.ones(linear.inputs)
     return FoldedLayer(**vars(linear), rows=rows, columns=columns, offset=bias)
+
+
+def _is_packed(graph: ir.Graph, linear: Linear) -> bool:
+    if linear.quantised or not count_packed(graph):
+        return False
+    return any(packed_form(graph, array) for array in (linear.weights(), linear.weights().T))
 
 
 def write_layer(layer: FoldedLayer) -> None:

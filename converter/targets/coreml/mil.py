@@ -13,7 +13,7 @@ Var: TypeAlias = Any
 """A MIL variable. Its `.val` is an array if it is a constant, and None otherwise."""
 
 MAX_RANK = 5
-IOS16, IOS17 = 7, 8  # Versions of the file format.
+IOS16, IOS17, IOS18 = 7, 8, 9  # Versions of the file format.
 
 _MIL_NAMES = {"float16": "fp16", "float32": "fp32", "int32": "int32", "bool": "bool"}
 

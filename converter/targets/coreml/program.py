@@ -15,6 +15,7 @@ from normfold.converter.targets.coreml.mil import Unsupported, Var
 from normfold.converter.targets.coreml.names import name_variables
 from normfold.converter.targets.coreml.ops import activations
 from normfold.converter.targets.coreml.ranks import Packed, is_high, lower_packed
+from normfold.converter.targets.coreml.repack import repack
 from normfold.converter.targets.coreml.validation import check_program, check_result
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple
@@ -74,6 +75,7 @@ def build_program(
             outputs.append(_returned(x, outputs, version))
         state.write(graph, pairs, inputs, outputs)
         function.set_outputs(outputs)
+        repack(graph, function)
     program = language.Program()
     program.add_function("main", function)
     passes = language.passes.pass_registry.PASS_REGISTRY

@@ -34,8 +34,8 @@ def packing(asked: Compression, options: CoreMLOptions) -> Packing:
             f"{options.minimum_os}. Raise --minimum-os, or leave it out."
         )
     if options.version >= SPECIFICATION_VERSIONS["iOS18"]:
-        return Packing()
-    return Packing(tuple(bits for bits in WIDTHS if bits != 3), scaled_palettes=False)
+        return Packing(layer_bytes=700)
+    return Packing(tuple(bits for bits in WIDTHS if bits != 3), layer_bytes=1000)
 
 
 def prepare(model: ir.Model, options: CoreMLOptions) -> list[str]:

@@ -60,7 +60,8 @@ def _faults(function: Any) -> Iterator[str]:
             *(c.op_type for c in var.child_ops),
         ):
             continue  # Labels are not tensors.
-        if var.rank > MAX_RANK:
+        is_palette = any(var is op.inputs.get("lut") for op in var.child_ops)  # It has two more.
+        if var.rank > MAX_RANK and not is_palette:
             yield f"'{var.name}' has rank {var.rank}, and the limit is {MAX_RANK}"
         if 0 in known(var):
             yield f"'{var.name}' is empty"

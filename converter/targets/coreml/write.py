@@ -12,11 +12,12 @@ from normfold.converter.passes.interface.options import CoreMLOptions, SizeRange
 from normfold.converter.targets.coreml import mil
 from normfold.converter.targets.coreml.app_features import describe_features
 from normfold.converter.targets.coreml.detector import as_pipeline, network_stage
+from normfold.converter.targets.coreml.palettes import with_plain_palettes
 from normfold.converter.targets.coreml.program import Program, build_program
 from normfold.converter.targets.coreml.support import check_support
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.formats.coreml import apple, package
-from normfold.runtime.formats.coreml.blob import BlobWriter
+from normfold.runtime.formats.coreml.blob import SUB_BYTE_BITS, BlobWriter
 from normfold.runtime.formats.coreml.features import METADATA_FIELDS, ORIGIN
 from normfold.runtime.graph.features import read_features
 from normfold.runtime.graph.interface import CLASSES_KEY, TensorSpec, input_specs, output_specs
@@ -30,6 +31,7 @@ def write_package(model: ir.Model, path: Path, options: CoreMLOptions | None = N
     """Write a model that `prepare` has seen, in the precision of its tensors, to a new folder."""
     options = options or CoreMLOptions()
     check_support(model.graph)
+    model = with_plain_palettes(model, options.version)
     whole, stage = model, suppression_of(model)
     if stage is not None:
         model = network_stage(whole, stage)
@@ -60,7 +62,8 @@ def _program_proto(program: Program, version: int, weights: BlobWriter) -> Any:
     class Exporter(load.MILProtoExporter):  # type: ignore[misc]
         def create_file_value(self, var: mil.Var) -> Any:
             kind = helper.types_to_proto_primitive(var.dtype)
-            offset = weights.write(var.val)
+            name = ct.proto.MIL_pb2.DataType.Name(kind)
+            offset = weights.write(var.val, name if name in SUB_BYTE_BITS else None)
             return helper.create_file_value_tensor(package.WEIGHT_FILE, offset, var.shape, kind)
 
     exporter = Exporter(program.mil, "", version)

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from normfold.converter.targets.onnx.palettes import with_palettes
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import INLINE_BYTES
 from normfold.runtime.formats.onnx.read import data_files, read_onnx
@@ -17,6 +18,7 @@ from normfold.runtime.graph.values import weights
 
 def write(model: ir.Model, draft: Path, destination: Path, options: object = None) -> None:
     """Write at `draft` a file that will be moved to `destination`, with any data file beside it."""
+    model = with_palettes(model)
     model.producer_name, model.producer_version = "normfold", version("normfold")
     model.graph.name = model.graph.name or "main"
     if sum(tensor.nbytes for tensor in weights(model)) <= INLINE_BYTES:

@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 _VERSION = 2
 _SENTINEL = 0xDEADBEEF
 _HEADER = struct.Struct("<II56x")  # count, version
-_RECORD = struct.Struct("<IIQQ40x")  # sentinel, type, bytes, offset of the data
+_RECORD = struct.Struct("<IIQQQ32x")  # sentinel, type, bytes, offset of the data, unused bits
 
 # The code of each type, by the name that MIL's protobuf gives it.
 _CODES = {
@@ -40,6 +40,12 @@ def unpack_bits(packed: Array, bits: int, count: int, *, big_endian: bool = Fals
         return np.packbits(digits, axis=1).ravel() >> (8 - bits)
     digits = np.unpackbits(packed, count=count * bits, bitorder="little").reshape(count, bits)
     return np.packbits(digits, axis=1, bitorder="little").ravel()
+
+
+def pack_bits(values: Array, bits: int) -> Array:
+    """The low bits of each byte, as one stream with the lowest first."""
+    digits = np.unpackbits(values.reshape(-1, 1).view(np.uint8), 1, bits, "little")
+    return np.packbits(digits, bitorder="little")
 
 
 def decode(data: Array, kind: str, shape: tuple[int, ...]) -> Array:
@@ -74,7 +80,7 @@ class BlobReader:
             raise NormfoldError(f"Weights of type {kind} are not supported.")
         if offset + _RECORD.size > self._bytes.size:
             raise NormfoldError(f"The weight file '{self._name}' is truncated.")
-        sentinel, code, size, start = _RECORD.unpack_from(self._bytes.data, offset)
+        sentinel, code, size, start, _ = _RECORD.unpack_from(self._bytes.data, offset)
         if sentinel != _SENTINEL or code != _CODES[kind]:
             raise NormfoldError(
                 f"The weight file '{self._name}' holds no {kind} array at offset {offset}."
@@ -92,13 +98,15 @@ class BlobWriter:
         self._file.write(_HEADER.pack(0, _VERSION))
         self._count = 0
 
-    def write(self, array: Array) -> int:
-        """Append an array of whole-byte numbers and return the offset that refers to it."""
-        code = _CODES[array.dtype.name.upper()]
+    def write(self, array: Array, kind: str | None = None) -> int:
+        """Append an array, as its own type or a sub-byte `kind`, and return its offset."""
+        code, unused = _CODES[kind or array.dtype.name.upper()], 0
         data = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        if bits := SUB_BYTE_BITS.get(kind or ""):
+            data, unused = pack_bits(data, bits), -array.size * bits % 8
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset = self._file.tell()
-        self._file.write(_RECORD.pack(_SENTINEL, code, data.nbytes, offset + _RECORD.size))
+        self._file.write(_RECORD.pack(_SENTINEL, code, data.nbytes, offset + _RECORD.size, unused))
         self._file.write(data.reshape(-1).view(np.uint8).data)
         self._count += 1
         return offset

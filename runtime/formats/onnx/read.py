@@ -12,6 +12,7 @@ from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unreadable
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array
+from normfold.runtime.formats.onnx.palettes import read_palettes
 from normfold.runtime.formats.onnx.structure import check_structure, with_runnable_opset
 from normfold.runtime.graph.expansion import check_expansions
 
@@ -62,6 +63,8 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
         _sort(graph, path)
         check_expansions(graph)
     model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+    if model.producer_name == "normfold":
+        read_palettes(model.graph)
     for value in model.graph.inputs:
         shape = () if value.shape is None else value.shape.dims
         check_shape(f"Input '{value.name}' of '{path}'", shape, MAX_INPUT_ELEMENTS)

@@ -4,6 +4,7 @@ Like all integers, codes are held as int32. From iOS 17 a quantiser's own 8-bit 
 straight to its dequantiser, which is the pair that Core ML runs in integers where it can.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,7 @@ def dequantize(node: ir.Node, x: Var, scale: Var, zero: Var = None) -> Var:
     if (weights := read_quantised(node.outputs[0])) is not None:
         codes = weights.codes
         if codes.dtype in BYTES and codes.ndim and mil.version() >= mil.IOS16:
-            step = weights.scale.astype(real)
-            return stored.affine(codes, step, weights.zero, weights.axis or 0)
+            return stored.quantised(replace(weights, scale=weights.scale.astype(real)))
         return mil.const(np.asarray(mil.rounded(weights.dequantised(), real)))
     kind = _code_type(node, node.inputs[0])
     if _is_native(kind, x, scale, zero):

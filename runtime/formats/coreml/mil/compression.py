@@ -1,7 +1,7 @@
 """Readings of the `constexpr_` ops, which store weights compressed.
 
 Bytes with a scale for the tensor or for each channel are read as a DequantizeLinear, so that they
-stay small when converted again. The others are expanded at once.
+stay small when converted again. So is a palette of such numbers. The others are expanded at once.
 """
 
 import math
@@ -17,7 +17,8 @@ from normfold.runtime.formats.coreml.builder import Decoder, choose, positive
 from normfold.runtime.formats.coreml.mil.elementwise import DTYPES
 from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.edits import discard
-from normfold.runtime.graph.quantised import BYTES, expanded, transpose_codes
+from normfold.runtime.graph.palettes import want_palettes, whole_multiples
+from normfold.runtime.graph.quantised import BYTES, expanded, read_quantised, transpose_codes
 from normfold.runtime.graph.values import op
 
 
@@ -60,9 +61,16 @@ def affine_dequantize(
 
 
 def blockwise_shift_scale(
-    b: Decoder, data: Array, scale: Array, offset: Array | None = None
+    b: Decoder, data: Tensor, scale: Array, offset: Array | None = None
 ) -> Tensor:
     """scale * (data - offset), with one scale and offset for each block of the data."""
+    inner = read_quantised(data) if isinstance(data, ir.Value) else None
+    if inner is not None and inner.axis is None and not inner.zero and offset is None:
+        joint = scale * inner.scale
+        if (joint == scale.astype(np.float64) * inner.scale.astype(np.float64)).all():
+            data, scale = inner.codes, joint
+    if isinstance(data := as_array(data), ir.Value):
+        raise ValueError("its data is not constant")
     zero = np.zeros(scale.shape, data.dtype) if offset is None else offset
     axis = int(np.argmax(scale.shape or [1]))
     by_channel = scale.ndim == data.ndim > 0 and scale.size == scale.shape[axis] == data.shape[axis]
@@ -85,8 +93,19 @@ def lut_to_dense(
     lut: Array,
     shape: list[int] | None = None,
     vector_axis: int | None = None,
-) -> Array:
+) -> Tensor:
     """Before iOS 18: packed indices, one table and `shape`. Since: a table for each block."""
+    single = lut.dtype.kind == "f" and lut.ndim > 0 and lut.size == lut.shape[-2:][0] <= 64
+    if not single or (whole := whole_multiples(lut)) is None or not lut.dtype.type(whole[1]):
+        return _looked_up(indices, lut, shape, vector_axis)
+    want_palettes(b.graph)
+    codes = _looked_up(indices, whole[0], shape, vector_axis)
+    return b.op("DequantizeLinear", codes, np.array(whole[1], lut.dtype))
+
+
+def _looked_up(
+    indices: Array, lut: Array, shape: list[int] | None, vector_axis: int | None
+) -> Array:
     if shape is not None:
         bits = (lut.size - 1).bit_length()
         return np.asarray(lut[unpack_bits(indices, bits, math.prod(shape))]).reshape(shape)
@@ -118,7 +137,7 @@ def lut_to_sparse(
     vector_axis: int | None = None,
 ) -> Sequence[Array]:
     indices = sparse_to_dense(b, indices_nonzero_data, indices_mask)
-    dense = lut_to_dense(b, indices, lut, vector_axis=vector_axis)
+    dense = _looked_up(indices, lut, None, vector_axis)
     mask = np.repeat(indices_mask, lut.shape[-1], axis=vector_axis or 0)
     return mask, dense[mask != 0]
 

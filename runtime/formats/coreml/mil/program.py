@@ -18,7 +18,7 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.formats.coreml import features
 from normfold.runtime.formats.coreml.builder import Decoder, Unreadable, dtype, fixed, sizes
 from normfold.runtime.formats.coreml.faults import note_op
-from normfold.runtime.formats.coreml.features import Origin, Results
+from normfold.runtime.formats.coreml.features import Origin, Results, enum_name
 from normfold.runtime.formats.coreml.mil.compression import as_array
 from normfold.runtime.formats.coreml.mil.control_flow import CONTROL_FLOW
 from normfold.runtime.formats.coreml.mil.table import READINGS, Reading
@@ -26,6 +26,7 @@ from normfold.runtime.formats.coreml.mil.values import Constants, tensor_type
 from normfold.runtime.formats.coreml.refusals import Refusals
 from normfold.runtime.graph.builder import Tensor
 from normfold.runtime.graph.interface import ImageSpec, format_shape
+from normfold.runtime.graph.packed import PackedForm, remember_packed
 
 _OPSETS = {f"CoreML{number}": number for number in range(5, 10)}  # iOS 15 to iOS 26.
 
@@ -111,6 +112,8 @@ class _Walk:
         self._constants = constants
         self.tensors: dict[str, Tensor] = {}
         self._lost: set[str] = set()
+        self._graph = b.graph
+        self._stored: dict[str, tuple[Array, str] | PackedForm] = {}
 
     def read(self, block: Any, names: Mapping[str, str]) -> None:
         """`names` are those that the results of the block's ops get in the graph."""
@@ -125,7 +128,34 @@ class _Walk:
                     for output, tensor in zip(op.outputs, self.run(op), strict=True):
                         self.tensors[output.name] = tensor = _conformed(b, tensor, output.type)
                         b.name(tensor, names[output.name])
+                    self._note_storage(op)
             self.stand_in(op.outputs)
+
+    def _note_storage(self, op: Any) -> None:
+        """Remember how weights were compressed, where reading them has expanded them."""
+
+        def typed(value: Any) -> tuple[Array, str]:
+            return self._constants.load(value), enum_name(value.type.tensorType, "dataType")
+
+        if op.type == "const":
+            kind = enum_name(op.outputs[0].type.tensorType, "dataType")
+            if isinstance(array := self.tensors[op.outputs[0].name], np.ndarray):
+                self._stored[op.outputs[0].name] = array, kind
+        if not op.type.startswith("constexpr_") or op.type == "constexpr_cast":
+            return
+        arguments: dict[str, tuple[Array, str] | PackedForm] = {
+            name: typed(value) for name, value in op.attributes.items() if name != "name"
+        }
+        for name, argument in op.inputs.items():
+            binding = _single_value(argument.arguments)
+            if not binding.HasField("value") and binding.name not in self._stored:
+                return
+            arguments[name] = self._stored.get(binding.name) or typed(binding.value)
+        for index, output in enumerate(op.outputs):
+            self._stored[output.name] = packed = PackedForm(op.type, arguments, index)
+            array = self.tensors[output.name]
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.ndim:
+                remember_packed(self._graph, array, packed)
 
     def _read_nested(self, op: Any, block: Any, given: Sequence[Tensor]) -> list[Tensor]:
         """A block sees the tensors around it, and its own are gone after it."""

@@ -82,6 +82,26 @@ def test_a_package_stays_small_when_converted_again(tmp_path):
         assert report.size < 1.15 * 256 * 256
 
 
+@pytest.mark.parametrize("block", [0, 32])
+def test_four_bit_weights_stay_so(tmp_path, block):
+    codes = np.random.default_rng(0).integers(-8, 8, (128, 256))
+    proto = with_weights(
+        f"""(float[1,128] x) => (float[1,256] y) {{
+            w = DequantizeLinear<axis={int(not block)}, block_size={block}>(codes, scale)
+            y = MatMul(x, w)
+        }}""",
+        opset=21,
+        codes=codes.astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)),
+        scale=abs(noise(4, 256) if block else noise(256)) / 50 + 0.01,
+    )
+    onnx.save(proto, tmp_path / "m.onnx")
+    options = normfold.CoreMLOptions(minimum_os="iOS18")
+    report = normfold.convert(tmp_path / "m.onnx", path := tmp_path / "m.mlpackage", coreml=options)
+    assert report.outputs[0].size < 0.7 * codes.size and not (report.notes or report.warnings)
+    feeds = {"x": noise(1, 128)}
+    np.testing.assert_allclose(emulate(path, feeds)[0], oracle(proto, feeds)[0], atol=2e-2)
+
+
 def test_before_ios16_weights_are_expanded():
     assert STORED not in check(layer(*LAYERS["conv"]), LAYERS["conv"][1], minimum_os="iOS15")
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 from coreml_files import ct, emulate, mb, noise, program
+from written_packages import op_types
 
+import normfold
 from normfold.runtime.formats.coreml import apple, package
 from normfold.runtime.formats.coreml.mil.program import main_function
 
@@ -64,6 +66,30 @@ def test_compressed_weights_expand_as_coremltools_expands_them(tmp_path, target,
     assert f"constexpr_{op}" in kinds[0] and kinds[1] == {"const", "linear"}
     assert np.corrcoef(rebuilt(plain).ravel(), WEIGHT.ravel())[0, 1] > 0.8
     np.testing.assert_allclose(rebuilt(path), rebuilt(plain), atol=1e-6)
+
+    for options in ({"precision": "fp32"}, {"coreml": normfold.CoreMLOptions(minimum_os="iOS18")}):
+        report = normfold.convert(path, again := tmp_path / "again.mlpackage", **options)
+        assert f"constexpr_{op}" in op_types(again) and not report.warnings
+        np.testing.assert_allclose(rebuilt(again), rebuilt(plain), rtol=2e-3)
+
+
+def test_a_norm_stays_rather_than_a_palette_be_lost(tmp_path):
+    table, indices = noise(1, 1, 256, 1), np.arange(128, dtype=np.uint8).reshape(8, 16)
+
+    def build(x):
+        y = mb.linear(x=x, weight=mb.constexpr_lut_to_dense(indices=indices, lut=table))
+        return mb.mul(x=y, y=noise(8, seed=1))
+
+    with apple.quiet():
+        converted(build, "iOS18").save(str(source := tmp_path / "m.mlpackage"))
+    normfold.convert(source, tmp_path / "a.mlpackage")
+    assert "constexpr_lut_to_dense" in op_types(tmp_path / "a.mlpackage")
+    options = normfold.CoreMLOptions(minimum_os="iOS16")
+    assert (
+        "as floats"
+        in normfold.convert(source, tmp_path / "b.mlpackage", coreml=options).warnings[0]
+    )
+    assert "as floats" in normfold.convert(source, tmp_path / "c.onnx").notes[0]
 
 
 @pytest.mark.parametrize("axis", [0, -1])
