@@ -135,7 +135,7 @@ def _looks_up(node: ir.Node) -> bool:
     return is_constant(node.inputs[0]) or read_quantised(node.inputs[0]) is not None
 
 
-def _bias_site(layer: Linear) -> tuple[ir.Node, int] | None:
+def bias_site(layer: Linear) -> tuple[ir.Node, int] | None:
     """The input that holds a layer's bias, or could."""
     if op(layer.node) != "MatMul":
         return None if layer.bias() is None else (layer.node, 2)
@@ -154,12 +154,12 @@ def takes_mean(layer: Linear) -> bool:
         and max(read_window(layer.node, layer.shape[2:]).strides) > 1
     ):
         return False  # Each phase of the output would need a bias of its own.
-    return _bias_site(layer) is not None
+    return bias_site(layer) is not None
 
 
 def shift_bias(layer: Linear, shift: Array) -> None:
     """Add to each output channel of W x."""
-    if (site := _bias_site(layer)) is None:
+    if (site := bias_site(layer)) is None:
         return
     node, slot = site
     old = layer.bias() if node is layer.node else constant(node.inputs[slot])
