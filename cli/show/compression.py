@@ -14,6 +14,8 @@ def compression_lines(report: "CompressionReport") -> list[str]:
     layers = Counter(layer.bits for layer in report.layers)
     widths = ", ".join(f"{count(n, 'layer')} of {bits} bits" for bits, n in sorted(layers.items()))
     lines = [f"Compression: {report.bits_per_weight:.2f} bits a weight in all; {widths}"]
+    if integer := sum(layer.integer for layer in report.layers):
+        lines[0] += f", {integer} with activations of 8 bits"
     samples = count(report.samples, "made sample" if report.made_samples else "sample")
     for loss in sorted(report.losses, key=lambda loss: loss.passed):
         limit = "limit" if loss.passed else "ABOVE the limit of"

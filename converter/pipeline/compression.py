@@ -170,7 +170,7 @@ def compare_compressed(
     if ruined := [loss for loss in compressed.losses if not loss.passed]:
         parity.questions["precision"] = "failed"
         parity.reasons["precision"] = (
-            f"by compression, {max(ruined, key=lambda loss: loss.loss)}; allow more bits, or "
+            f"by compression, {max(ruined, key=lambda loss: loss.loss)}; compress less, or "
             "accept the loss with --tolerance"
         )
     answers = set(parity.questions.values())

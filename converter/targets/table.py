@@ -58,7 +58,7 @@ TARGETS = (
         prepare=lambda model, options: [],
         write=onnx.write,
         own_files=onnx.own_files,
-        packing=lambda asked, options: Packing(layer_bytes=900),
+        packing=lambda asked, options: Packing(integer_biases=True, layer_bytes=900),
     ),
     Target(
         "coreml",

@@ -40,6 +40,8 @@ class Packing:
     widths: tuple[int, ...] = WIDTHS
     layer_bytes: int = 0
     """About what the description of a layer's palette takes. That of 8-bit codes takes half."""
+    integer_biases: bool = False
+    """Whether a layer that computes in integers wants its bias as int32."""
 
 
 def size_in_bytes(size: int | str) -> int:

@@ -7,11 +7,12 @@ from normfold.converter.parity.loss import OutputLoss
 
 @dataclass(frozen=True)
 class LayerWidth:
-    """A layer has so many `weights`, of `bits` bits each."""
+    """A layer has so many `weights`, of `bits` bits each. With `integer`, it computes in 8 bits."""
 
     name: str
     bits: int
     weights: int
+    integer: bool = False
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,7 @@ def compress_weights(
         tried = [b for b in widths if not asked.bits or (b - asked.bits) * matrix.size / 8 <= extra]
         layers.append(_try(matrix, moments, sensitivities[id(matrix)], tried, packing, half))
 
-    if widths[0] < 8:
-        want_palettes(model.graph)
+    want_palettes(model.graph)
     options = _comparable(layers)
     trial = model.clone()
     _apply(find_matrices(trial), layers, list(map(smallest, options)))

@@ -7,8 +7,10 @@ from normfold.runtime.formats.coreml.blob import pack_bits
 from normfold.runtime.formats.onnx.palettes import unpacking_steps
 from normfold.runtime.graph.builder import Builder
 from normfold.runtime.graph.edits import make_names_unique, supersede
+from normfold.runtime.graph.linear import read_linear
 from normfold.runtime.graph.palettes import find_palette, wants_palettes
-from normfold.runtime.graph.quantised import read_quantised
+from normfold.runtime.graph.quantised import Quantised, read_quantised
+from normfold.runtime.graph.values import maker, op
 
 
 def with_palettes(model: ir.Model) -> ir.Model:
@@ -18,19 +20,28 @@ def with_palettes(model: ir.Model) -> ir.Model:
     model = model.clone()
     for number, node in enumerate(list(model.graph.all_nodes())):
         weights = read_quantised(node.outputs[0]) if node.outputs else None
-        if weights is None or (palette := find_palette(weights)) is None:
+        if weights is None or _is_for_integers(weights):
             continue
         assert isinstance(node.graph, ir.Graph)
-        b, stream = (
-            Builder(node.graph, f"p{number}", node),
-            pack_bits(palette.indices, palette.bits),
-        )
-        x = b.op("Cast", np.pad(stream, (0, -len(stream) % 3)).reshape(-1, 3), to=ir.DataType.INT32)
-        for kind, operands in unpacking_steps(palette.bits, palette.indices.shape):
-            x = b.op(kind, x, *operands)
-        result = node.outputs[0]
+        b, result = Builder(node.graph, f"p{number}", node), node.outputs[0]
         real = weights.scale.dtype if result.dtype is None else result.dtype.numpy()
-        x = b.op("Gather", palette.entries.astype(real), x)
+        if (palette := find_palette(weights)) is not None:
+            stream = pack_bits(palette.indices, palette.bits)
+            stream = np.pad(stream, (0, -len(stream) % 3)).reshape(-1, 3)
+            x = b.op("Cast", stream, to=ir.DataType.INT32)
+            for kind, operands in unpacking_steps(palette.bits, palette.indices.shape):
+                x = b.op(kind, x, *operands)
+            x = b.op("Gather", palette.entries.astype(real), x)
+        elif weights.codes.dtype == np.int8 and weights.codes.ndim and not weights.zero.any():
+            x = b.op("Cast", node.inputs[0], to=ir.DataType.from_numpy(real))
+        else:
+            continue
         supersede(result, b.op("Mul", x, weights.spread(weights.scale).astype(real), like=result))
     make_names_unique(model)
     return model
+
+
+def _is_for_integers(weights: Quantised) -> bool:
+    """Whether a layer reads them whose input is rounded too."""
+    layers = map(read_linear, weights.node.outputs[0].consumers())
+    return any(layer and op(maker(layer.x)) == "DequantizeLinear" for layer in layers)

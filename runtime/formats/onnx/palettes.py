@@ -4,6 +4,9 @@ The indices are one stream of bits, lowest first. Standard ops unpack them from 
 runtime does once, as it loads the model:
 
     bytes, by threes → 24-bit words → indices → Gather from the palette → Mul by the scales
+
+The 8-bit weights of a float layer are a Cast and that Mul. Behind a DequantizeLinear, ONNX Runtime
+would expand a convolution's on every run, and round a matrix product's input to 8 bits too.
 """
 
 import math
@@ -34,10 +37,12 @@ def unpacking_steps(bits: int, shape: tuple[int, ...]) -> list[tuple[str, list[A
 def read_palettes(graph: ir.Graph) -> None:
     """Turn each unpacking into the 8-bit weights that it stands for, so that they stay small."""
     for node in list(graph.all_nodes()):
-        if op(node) == "Mul" and op(gather := maker(node.inputs[0])) == "Gather":
-            assert gather is not None
-            if (codes := _codes(gather)) is not None and _dequantise(node, codes):
-                want_palettes(graph)
+        if op(node) != "Mul" or (first := maker(node.inputs[0])) is None:
+            continue
+        codes = _codes(first) if op(first) == "Gather" else None
+        codes = constant(first.inputs[0]) if op(first) == "Cast" else codes
+        if codes is not None and codes.dtype == np.int8 and _dequantise(node, codes):
+            want_palettes(graph)
 
 
 def _codes(gather: ir.Node) -> Array | None:
