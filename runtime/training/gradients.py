@@ -5,24 +5,31 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.graph.ops import RESHAPES, SCATTERS
+from normfold.runtime.graph.ops import RECURRENT, RESHAPES, SCATTERS
 from normfold.runtime.graph.values import label, op
 from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.rules import (
     elementwise,
     layout,
     matrices,
+    recurrent,
     reductions,
     resize,
     windows,
 )
-from normfold.runtime.training.tape import Rule, Tape, no_rule
+from normfold.runtime.training.tape import Grads, Rule, Tape, no_rule
+
+
+def _through_time(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
+    return recurrent.through_time(differentiate, t, node)
+
 
 GRADIENTS: dict[str, Rule] = {
     **{op: elementwise.by_slope(slope) for op, slope in elementwise.SLOPES.items()},
     **{op: reductions.by_slope(slope) for op, slope in reductions.SLOPES.items()},
     **dict.fromkeys(("Cast", "Identity"), elementwise.identity),
     **dict.fromkeys(("Ceil", "Floor", "Round", "Sign"), elementwise.flat),
+    **dict.fromkeys(RECURRENT, _through_time),
     **dict.fromkeys(RESHAPES, layout.reshape),
     **dict.fromkeys(SCATTERS, layout.scatter),
     "Add": elementwise.add,
@@ -33,6 +40,7 @@ GRADIENTS: dict[str, Rule] = {
     "CumSum": reductions.cumulative_sum,
     "DepthToSpace": layout.depth_to_space,
     "Div": elementwise.divide,
+    "Einsum": matrices.einsum,
     "Expand": layout.expand,
     "Gather": layout.gather,
     "GatherElements": layout.gather_elements,
@@ -71,6 +79,7 @@ def differentiate(
     output: ir.Value,
     dy: ir.Value,
     own_rules: Mapping[ir.Node, Rule] | None = None,
+    names: set[str | None] | None = None,
 ) -> Tape:
     """A tape that takes `dy`, the gradient of `output`, to the gradients of the weights.
 
@@ -90,7 +99,7 @@ def differentiate(
             path.append(node)
     _refuse([node for node in reversed(path) if rules[node] is None])
 
-    tape = Tape(active)
+    tape = Tape(active, names)
     tape.accumulate(output, dy)
     for node in path:
         if (rule := rules[node]) is not None and any(y in tape.gradients for y in node.outputs):
@@ -104,9 +113,11 @@ def _carries_gradient(node: ir.Node, value: ir.Value) -> bool:
 
 
 def _apply(tape: Tape, node: ir.Node, rule: Rule) -> None:
-    if node.op_type != "Split" and any(y in tape.gradients for y in node.outputs[1:]):
+    """A rule for several outputs takes their gradients from the tape."""
+    given = [y for y in node.outputs if y in tape.gradients]
+    if node.op_type not in RECURRENT | {"Split"} and given != [node.outputs[0]]:
         raise no_rule(node, "only its first output has a gradient rule")
-    gradients = rule(tape, node, tape.gradient(node.outputs[0]))
+    gradients = rule(tape, node, tape.gradients[given[0]])
     for slot, x in enumerate(node.inputs):
         if x is None or not tape.wants(x):
             continue

@@ -8,12 +8,14 @@ import onnx_ir as ir
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.norms import read_norm
-from normfold.runtime.graph.ops import CONVOLUTIONS, SAMPLE_NORMS
+from normfold.runtime.graph.ops import CONVOLUTIONS, RECURRENT, SAMPLE_NORMS
 from normfold.runtime.graph.values import add_constant, constant, op, operand, operands
 from normfold.runtime.graph.walk import reads
 
 _WEIGHT_SLOTS = {
     **dict.fromkeys(CONVOLUTIONS | SAMPLE_NORMS - {"RMSNormalization"}, (1, 2)),
+    **dict.fromkeys(RECURRENT, (1, 2, 3)),
+    "Einsum": (0, 1, 2, 3),
     "Gather": (0,),
     "Gemm": (0, 1, 2),
     "MatMul": (0, 1),
@@ -77,7 +79,9 @@ def _weight_uses(graph: ir.Graph) -> Iterator[tuple[ir.Node, int]]:
 
 def _is_bias(node: ir.Node) -> bool:
     makers = (value.producer() for value in operands(node))
-    return node.op_type == "Add" and any(n and n.op_type in ("Conv", "MatMul") for n in makers)
+    return node.op_type == "Add" and any(
+        n and n.op_type in ("Conv", "Einsum", "MatMul") for n in makers
+    )
 
 
 def _source(node: ir.Node, slot: int) -> tuple[ir.Node, int, Array] | None:

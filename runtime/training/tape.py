@@ -20,8 +20,10 @@ Rule = Callable[["Tape", ir.Node, ir.Value], Grads]
 class Tape(Builder):
     """Its nodes and constants belong to no graph: the executor deals them out to its sessions."""
 
-    def __init__(self, active: set[ir.Value]) -> None:
+    def __init__(self, active: set[ir.Value], names: set[str | None] | None = None) -> None:
+        """A tape for the body of another's loop shares its `names`."""
         super().__init__(ir.Graph([], [], nodes=[]), "normfold.tape")
+        self.names = set() if names is None else names
         self.nodes: list[ir.Node] = []
         self.gradients: dict[ir.Value, ir.Value] = {}
         self._active = active
@@ -30,7 +32,8 @@ class Tape(Builder):
         self.nodes.append(node)
 
     def constant(self, array: Array, name: str = "") -> ir.Value:
-        return ir.Value(name=self.unique(name), const_value=ir.tensor(np.asarray(array, order="C")))
+        tensor = ir.tensor(np.asarray(array, order="C"))
+        return ir.val(self.unique(name), tensor.dtype, array.shape, const_value=tensor)
 
     def wants(self, value: ir.Value | None) -> bool:
         """Whether a trainable weight lies below a value."""

@@ -42,8 +42,7 @@ def concat(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 
 
 def split(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
-    others = map(t.gradient, node.outputs[1:])
-    return (t.op("Concat", dy, *others, axis=attribute(node, "axis", 0)),)
+    return (t.op("Concat", *map(t.gradient, node.outputs), axis=attribute(node, "axis", 0)),)
 
 
 def depth_to_space(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:

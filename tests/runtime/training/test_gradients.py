@@ -6,7 +6,8 @@ import pytest
 
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import exact_runner
-from normfold.runtime.graph.walk import backward_slice
+from normfold.runtime.graph.ops import RECURRENT
+from normfold.runtime.graph.walk import backward_slice, reads
 from normfold.runtime.training.gradients import GRADIENTS, differentiate
 
 STEP = 1 / 256
@@ -119,6 +120,19 @@ CASES = [
             ((3,), (3,)),
         ]
     ),
+    *(
+        case("Einsum", *shapes, equation=equation)
+        for equation, *shapes in [
+            ("bhqd,bhkd->bhqk", (1, 2, 3, 2), (1, 2, 2, 2)),
+            ("...ij, ...jk", (2, 1, 2, 3), (1, 2, 3, 2)),
+            ("ij,j,jK->Ki", (2, 3), (3,), (3, 2)),
+            ("ij,ij->i", (2, 1), (2, 3)),
+            ("ijk->j", (2, 3, 2)),
+            ("i,i", (3,), (3,)),
+            ("iij,j->i", (3, 3, 2), (2,)),
+            ("ii", (3, 3)),
+        ]
+    ),
     *(case("Conv", IMAGE, (3, 2, 3, 2), (3,), **padding) for padding in PADDINGS),
     *(case("Conv", IMAGE, (2, 1, 3, 2), group=2, **padding) for padding in PADDINGS),
     case("Conv", (2, 4, 4, 3), (6, 2, 2, 2), (6,), group=2),
@@ -178,7 +192,7 @@ CASES = [
 
 
 def as_model(nodes, inputs, outputs, opset):
-    constants = {v for node in nodes for v in node.inputs if v is not None and v.const_value}
+    constants = {v for node in nodes for v in reads(node) if v.const_value}
     graph = ir.Graph(
         inputs, outputs, nodes=nodes, initializers=constants, opset_imports={"": opset}, name="g"
     )
@@ -248,7 +262,7 @@ def test_rule_agrees_with_finite_differences(op, inputs, outputs, positive, opse
 
 
 def test_every_rule_has_a_case():
-    assert {row[0] for row in CASES} == set(GRADIENTS)
+    assert {row[0] for row in CASES} == set(GRADIENTS) - RECURRENT  # See test_recurrent_rules.py.
 
 
 def test_product_with_a_zero_has_the_gradient_of_the_other_factors():

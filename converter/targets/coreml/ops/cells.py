@@ -1,6 +1,6 @@
 """Recurrent cells spelt out in plain ops, for all that Core ML's own LSTM cannot do."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from normfold.converter.targets.coreml import mil, sizes
 from normfold.converter.targets.coreml.control_flow import repeat
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.ops import activations
+from normfold.runtime.graph.gates import GateFunction
 from normfold.runtime.graph.neurons import Neuron
 
 MAX_UNROLLED_STEPS = 1024
@@ -28,40 +29,25 @@ def _affine(x: Var, alpha: float, beta: float) -> Var:
     return x if (alpha, beta) == (1, 0) else mb.add(x=mb.mul(x=x, y=alpha), y=beta)
 
 
-_GATES: dict[str, tuple[Callable[..., Var], tuple[float, ...]]] = {
-    # name: the function, and the defaults of the alpha and beta that it takes
-    "affine": (_affine, (1.0, 0.0)),
-    "elu": (_neuron("elu"), (1.0,)),
-    "hardsigmoid": (_neuron("hard_sigmoid"), (0.2, 0.5)),
-    "leakyrelu": (_neuron("relu"), (0.01,)),
-    "relu": (lambda x: mb.relu(x=x), ()),
-    "scaledtanh": (lambda x, a, b: mb.mul(x=mb.tanh(x=mb.mul(x=x, y=b)), y=a), (1.0, 1.0)),
-    "sigmoid": (_neuron("sigmoid"), ()),
-    "softplus": (_neuron("softplus"), ()),
-    "softsign": (_neuron("softsign"), ()),
-    "tanh": (_neuron("tanh"), ()),
-    "thresholdedrelu": (lambda x, a: mb.select(cond=mb.greater(x=x, y=a), a=x, b=0.0), (1.0,)),
+_GATES: dict[str, Callable[..., Var]] = {
+    "affine": _affine,
+    "elu": _neuron("elu"),
+    "hardsigmoid": _neuron("hard_sigmoid"),
+    "leakyrelu": _neuron("relu"),
+    "relu": lambda x: mb.relu(x=x),
+    "scaledtanh": lambda x, a, b: mb.mul(x=mb.tanh(x=mb.mul(x=x, y=b)), y=a),
+    "sigmoid": _neuron("sigmoid"),
+    "softplus": _neuron("softplus"),
+    "softsign": _neuron("softsign"),
+    "tanh": _neuron("tanh"),
+    "thresholdedrelu": lambda x, a: mb.select(cond=mb.greater(x=x, y=a), a=x, b=0.0),
 }
 
 
-def gate_functions(node: ir.Node, names: Sequence[str]) -> Iterator[Gate]:
-    """Each function that takes an alpha or a beta takes the next one that the node lists."""
-    lists = [list(node.attributes.get_floats(f"activation_{x}", ())) for x in ("alpha", "beta")]
-    for index, name in enumerate(names):
-        if name not in _GATES:
-            raise Unsupported(f"it has the activation '{name}'")
-        function, defaults = _GATES[name]
-        numbers = []
-        for given, default in zip(lists, defaults, strict=False):
-            if node.op_type == "RNN" and len(given) == len(names):  # One for each direction.
-                numbers.append(given[index])
-            else:
-                numbers.append(given.pop(0) if given else default)
-        yield _bound(function, numbers)
-
-
-def _bound(function: Callable[..., Var], numbers: list[float]) -> Gate:
-    return lambda x: function(x, *numbers)
+def gate_function(function: GateFunction) -> Gate:
+    if function.name not in _GATES:
+        raise Unsupported(f"it has the activation '{function.name}'")
+    return lambda x: _GATES[function.name](x, *function.numbers)
 
 
 def clipped(node: ir.Node, gate: Gate) -> Gate:

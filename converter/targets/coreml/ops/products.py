@@ -9,6 +9,7 @@ import onnx_ir as ir
 from normfold.converter.targets.coreml import mil, sizes, stored
 from normfold.converter.targets.coreml.mil import Unsupported, Var, mb
 from normfold.converter.targets.coreml.sizes import fixed_size, known, reshape, sliced
+from normfold.runtime.graph.einsum import read_terms
 
 _MAX_TERMS = 2**24  # Of an integer product that are held at once: 64 MB.
 
@@ -67,28 +68,14 @@ def matmul(node: ir.Node, a: Var, b: Var) -> Var:
 
 def einsum(node: ir.Node, *xs: Var) -> Var:
     """Each pair of operands, from the left, is one batched matrix product."""
-    terms, result = _einsum_terms(node.attributes["equation"].as_string(), xs)
+    terms, result = read_terms(node, [x.rank for x in xs])
+    if any(len(set(term)) < len(term) for term in terms):
+        raise Unsupported("it takes a diagonal")
     y, held = _summed(xs[0], terms[0], "".join(terms[1:]) + result)
     for index in range(1, len(xs)):
         needed = "".join(terms[index + 1 :]) + result
         y, held = _contracted(y, held, *_summed(xs[index], terms[index], held + needed), needed)
     return sizes.transpose(y, [held.index(label) for label in result])
-
-
-def _einsum_terms(equation: str, xs: tuple[Var, ...]) -> tuple[list[str], str]:
-    """The labels of each operand and of the result, with digits for the axes of an ellipsis."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = [
-        term.replace("...", "43210"[5 - (x.rank - len(term) + 3) :])
-        for term, x in zip(left.split(","), xs, strict=True)
-    ]
-    if any(len(set(term)) < len(term) for term in terms):
-        raise Unsupported("it takes a diagonal")
-    labels = "".join(terms)
-    spread = "".join(digit for digit in "43210" if digit in labels)
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in labels if c.isalpha() and labels.count(c) == 1))
-    return terms, result.replace("...", spread)
 
 
 def _summed(x: Var, labels: str, needed: str) -> tuple[Var, str]:

@@ -11,6 +11,7 @@ from normfold.converter.targets.coreml.mil import Var, mb
 from normfold.converter.targets.coreml.ops import cells
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph import values
+from normfold.runtime.graph.gates import read_directions
 
 _NATIVE_GATES = {"sigmoid", "tanh", "relu"}  # Those for which Core ML's LSTM needs no parameters.
 
@@ -38,15 +39,9 @@ def _layer(
     x: Var,
     lengths: Var,
     states: list[Var],
-    usual: list[str],
     run: Callable[[Direction], list[Var]],
 ) -> list[Var]:
     """What all three kinds share: layouts, directions and initial states."""
-    direction = node.attributes.get_string("direction", "forward")
-    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    given = node.attributes.get_strings("activations", usual * len(backwards))
-    names = [name.lower() for name in given]
-    gates = list(cells.gate_functions(node, names))
     if batch_first := node.attributes.get_int("layout", 0):
         x, *states = (None if part is None else sizes.swap(part, 0, 1) for part in (x, *states))
     if lengths is not None and _are_whole(lengths, x):
@@ -55,10 +50,10 @@ def _layer(
     assert hidden is not None and hidden[-1] is not None
     zeros = mb.fill(shape=sizes.vector([sizes.size(x, 1), hidden[-1]]), value=mil.scalar(0, x))
     results = []
-    for index, reverse in enumerate(backwards):
+    for index, (reverse, functions) in enumerate(read_directions(node)):
         starts = [zeros if state is None else sizes.pick(state, 0, index) for state in states]
-        own = slice(index * len(usual), (index + 1) * len(usual))
-        results.append(run(Direction(index, reverse, x, lengths, starts, names[own], gates[own])))
+        names, gates = [f.name for f in functions], list(map(cells.gate_function, functions))
+        results.append(run(Direction(index, reverse, x, lengths, starts, names, gates)))
     y, *finals = (cells.stack(parts, parts[0].rank - 2) for parts in zip(*results, strict=True))
     if batch_first:
         return [sizes.transpose(y, [2, 0, 1, 3]), *(sizes.swap(state, 0, 1) for state in finals)]
@@ -113,7 +108,7 @@ def lstm(
         every = mb.reverse(x=every, axes=[0]) if reverse else every
         return [mil.cast(result, given) for result in (every, *finals)]
 
-    return _layer(node, x, lengths, [h, c], ["sigmoid", "tanh", "tanh"], run)
+    return _layer(node, x, lengths, [h, c], run)
 
 
 def gru(
@@ -124,7 +119,7 @@ def gru(
         step = cells.gru_step(node, d.gates, mil.const(r.val[d.index]), state_bias)
         return d.run(step, w, input_bias)
 
-    return _layer(node, x, lengths, [h], ["sigmoid", "tanh"], run)
+    return _layer(node, x, lengths, [h], run)
 
 
 def rnn(
@@ -134,4 +129,4 @@ def rnn(
         step = cells.rnn_step(node, d.gates, mil.const(r.val[d.index]))
         return d.run(step, w, _biases(bias, w, d.index).sum(axis=0))
 
-    return _layer(node, x, lengths, [h], ["tanh"], run)
+    return _layer(node, x, lengths, [h], run)
