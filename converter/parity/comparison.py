@@ -38,10 +38,21 @@ def as_reference(source: Source) -> Subject:
     return Subject(source.model, session)
 
 
-def as_candidate(path: StrPath, device: str = "auto") -> Subject:
-    """A saved file, read back."""
+def as_candidate(path: StrPath, device: str = "auto", source: ir.Model | None = None) -> Subject:
+    """A saved file, read back. Weights that are the `source`'s bit for bit are held only once."""
     engine, model = engine_for(path, device), read_model(path)
+    if source is not None:
+        _share_weights(model.graph, source.graph)
     return Subject(model, engine.load_for_check(Path(path), model, device))
+
+
+def _share_weights(graph: ir.Graph, source: ir.Graph) -> None:
+    for name in graph.initializers.keys() & source.initializers.keys():
+        ours, theirs = graph.initializers[name].const_value, source.initializers[name].const_value
+        if isinstance(ours, ir.Tensor) and isinstance(theirs, ir.Tensor):
+            alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            if alike and ours.tobytes() == theirs.tobytes():
+                graph.initializers[name].const_value = theirs
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def check_saved(
     compressed: Compressed | None,
 ) -> None:
     """Set the parity of the report's last output, and raise unless the file may be kept."""
-    candidate, settings = as_candidate(draft), output.settings
+    candidate, settings = as_candidate(draft, source=reference.model), output.settings
     reference = like_candidate(reference, candidate, settings.app)
     flags = image_flags(reference.model, settings.app)
     interfaces = match_interfaces(reference.model, candidate.model, flags)

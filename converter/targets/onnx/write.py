@@ -6,13 +6,13 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from normfold.converter.targets.onnx.palettes import with_palettes
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.engines.ort import INLINE_BYTES
 from normfold.runtime.formats.onnx.read import data_files, read_onnx
+from normfold.runtime.formats.onnx.wire import write_lean
 from normfold.runtime.graph.values import weights
 
 
@@ -22,7 +22,8 @@ def write(model: ir.Model, draft: Path, destination: Path, options: object = Non
     model.producer_name, model.producer_version = "normfold", version("normfold")
     model.graph.name = model.graph.name or "main"
     if sum(tensor.nbytes for tensor in weights(model)) <= INLINE_BYTES:
-        onnx.save(ir.to_proto(model), draft, format="protobuf")
+        with draft.open("wb") as file:
+            write_lean(model, file)
         return
     # Never the name of a file that is there: an earlier output stays whole until it is replaced.
     names = (f"{destination.name}{f'.{n}' if n else ''}.data" for n in itertools.count())

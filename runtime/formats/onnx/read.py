@@ -1,8 +1,10 @@
 """Reading an ONNX file into the IR, with its weights as arrays and its external data mapped."""
 
+import contextlib
 import os
 import warnings
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
@@ -13,7 +15,8 @@ from normfold.runtime.base.file_kinds import check_file, file_kind, parsing, unr
 from normfold.runtime.base.limits import MAX_INPUT_ELEMENTS, check_shape
 from normfold.runtime.base.types import Array
 from normfold.runtime.formats.onnx.palettes import read_palettes
-from normfold.runtime.formats.onnx.structure import check_structure, with_runnable_opset
+from normfold.runtime.formats.onnx.structure import check_structure, is_too_old, with_runnable_opset
+from normfold.runtime.formats.onnx.wire import Places, parse_lean, read_weight
 from normfold.runtime.graph.expansion import check_expansions
 
 _WANTED = ("an ONNX model", "onnx")
@@ -41,8 +44,8 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
         raise NormfoldError(
             f"'{path}' is over 2 GB, which no ONNX file can be; export it with external data."
         )
-    with parsing(path, *_WANTED):
-        proto = onnx.ModelProto.FromString(path.read_bytes())
+    with parsing(path, *_WANTED), path.open("rb") as file:
+        proto, places = _parse(file)
         # Protobuf is lenient: a prefix of a model, or another format, often parses.
         if not (proto.ir_version > 0 and proto.opset_import and proto.HasField("graph")):
             raise unreadable(path, *_WANTED)
@@ -57,7 +60,8 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
             if "ai.onnx" in graph.opset_imports:
                 graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
             for each in (graph, *graph.subgraphs()):
-                _detach_tensors(each, path, model.meta[_DATA_FILES])
+                left_out = places if each is model.graph else {}
+                _detach_tensors(each, path, model.meta[_DATA_FILES], file, left_out)
                 _free_negative_sizes(each)
     for graph in graphs:
         _sort(graph, path)
@@ -71,12 +75,23 @@ def read_onnx(path: str | os.PathLike[str]) -> ir.Model:
     return model
 
 
+def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, Places]:
+    with contextlib.suppress(ValueError):
+        proto, places = parse_lean(file)
+        if not is_too_old(proto):  # Raising the opset needs the weights.
+            return proto, places
+    file.seek(0)
+    return onnx.ModelProto.FromString(file.read()), {}
+
+
 def data_files(model: ir.Model) -> list[Path]:
     """The external data files that `read_onnx` found a model's weights in."""
     return list(model.meta.get(_DATA_FILES, {}).values())
 
 
-def _detach_tensors(graph: ir.Graph, path: Path, files: dict[str, Path]) -> None:
+def _detach_tensors(
+    graph: ir.Graph, path: Path, files: dict[str, Path], file: BinaryIO, left_out: Places
+) -> None:
     """Replace every tensor that points into the parsed file.
 
     One such tensor would keep the whole file in memory, and copy its data at every use.
@@ -94,9 +109,10 @@ def _detach_tensors(graph: ir.Graph, path: Path, files: dict[str, Path]) -> None
             return ir.Tensor(_inline(tensor, what), tensor.dtype, name=tensor.name)
         return tensor
 
-    for value in graph.initializers.values():
+    for name, value in graph.initializers.items():
         assert value.const_value is not None
-        value.const_value = tensor = detach(value.const_value)
+        stored = read_weight(file, left_out[name]) if name in left_out else value.const_value
+        value.const_value = tensor = detach(stored)
         value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     for node in graph:
         for name, attribute in list(node.attributes.items()):

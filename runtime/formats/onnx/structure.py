@@ -25,10 +25,14 @@ def check_structure(model: onnx.ModelProto, path: Path) -> None:
         raise NormfoldError(f"'{path}' is not a valid ONNX model: {fault}.")
 
 
+def is_too_old(model: onnx.ModelProto) -> bool:
+    return any(opset < OLDEST_OPSET for opset in _opsets(model))
+
+
 def with_runnable_opset(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    if (opset := min(_opsets(model), default=OLDEST_OPSET)) >= OLDEST_OPSET:
+    if not is_too_old(model):
         return model
-    refusal = f"'{path}' has opset {opset}, and cannot be raised to {OLDEST_OPSET}"
+    refusal = f"'{path}' has opset {min(_opsets(model))}, and cannot be raised to {OLDEST_OPSET}"
     if (node := next(filter(_broadcasts_the_old_way, model.graph.node), None)) is not None:
         raise NormfoldError(
             f"{refusal}, where {node.op_type} broadcasts otherwise; export it again."
