@@ -31,11 +31,11 @@ def with_normfold(path, x, labels):
     """The gradients by name, with live statistics and with frozen ones."""
     with tempfile.TemporaryDirectory() as folder:
         job = Tuning(path, [Path(folder, "unused.onnx")], {"x": x}, Settings())
-    parameters = job.parameters(weights=True)
+    parameters = job.parameters(job.find_norms(required=False), weights=True)
     model = job.working_copy(parameters, ["y"])
     network = Network(model, parameters, job.data, BATCH, trainable=True)
     for statistics in (live, stored):
-        network.forward({"x": x}, statistics)
+        network.forward(np.arange(BATCH), statistics)
         loss = Loss("softmax", network.output.shape[1:], 0, True, 1.0)
         network.backward(loss(network.output, labels)[1])
         yield {name: array.copy() for name, array in network.named_gradients.items()}

@@ -1,6 +1,6 @@
 """Time and memory of `adapt` and `train` on ResNet-18 at batch 16, beside PyTorch on the CPU.
 
-    python benchmarks/training_speed.py ZOO/resnet18.onnx
+    python benchmarks/training_speed.py ZOO/resnet18.onnx [--jobs adapt norms all growth]
 
 Needs Linux, torch and timm; fixtures/make_zoo.py writes the model. Each job is a process of its
 own, whose time is the median of its batches after the first. The two sides take turns, and the best
@@ -90,6 +90,7 @@ def write_samples(path, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, "growth"], default=[*JOBS, "growth"])
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
@@ -106,7 +107,7 @@ def main():
             "| Batch of 16 | normfold | PyTorch | Time ratio | normfold | PyTorch | Memory ratio |"
         )
         print("|---|--:|--:|--:|--:|--:|--:|")
-        for job, title in JOBS.items():
+        for job in filter(JOBS.__contains__, args.jobs):
             turns = [
                 (
                     measure("normfold", job, args.model, samples),
@@ -118,11 +119,13 @@ def main():
             seconds = min(turn[1]["seconds"] for turn in turns)
             mib = measure("pytorch", job, args.model, samples)["mib"]
             print(
-                f"| {title} | {ours['seconds']:.2f} s | {seconds:.2f} s "
+                f"| {JOBS[job]} | {ours['seconds']:.2f} s | {seconds:.2f} s "
                 f"| {ours['seconds'] / seconds:.2f} "
                 f"| {ours['mib']:.0f} MiB | {mib:.0f} MiB | {ours['mib'] / mib:.2f} |",
                 flush=True,
             )
+        if "growth" not in args.jobs:
+            return
         print("\n| Memory | 16 samples | 160 samples | Ratio |\n|---|--:|--:|--:|")
         sets = [write_samples(Path(folder, f"{n}.npz"), n) for n in (16, 160)]
         for job in ("adapt", "norms"):

@@ -81,7 +81,7 @@ def measure(
         def pooled(norm: FusedNorm, x: Array, fresh: int = batch.fresh) -> Moments:
             return pools[norm].add(x[: -(-len(x) * fresh // size)])
 
-        network.forward(data.read(batch.indices), pooled)
+        network.forward(batch.indices, pooled)
         done += batch.fresh
         progress(done, data.count)
     moved = [pool.commit() for pool in pools.values()]

@@ -14,8 +14,9 @@ from normfold.runtime.graph.channels import follow_axis
 from normfold.runtime.graph.ops import ELEMENTWISE, RESHAPES
 from normfold.runtime.graph.values import add_constant, attribute, fixed_shape, operand, operands
 from normfold.runtime.graph.walk import reads
-from normfold.runtime.training.executor import MAX_WORKERS, cores
+from normfold.runtime.training.convolution.kernels import panel_width
 from normfold.runtime.training.tape import shape
+from normfold.runtime.training.workers import MAX_WORKERS, cores
 
 CHUNK_BYTES = 4 << 20
 """A chunk's largest tensor stays below this, and in cache, unless the weights are larger still."""
@@ -76,6 +77,8 @@ def stack_runs(graph: ir.Graph, inputs: Sequence[ir.Value], runs: int) -> int:
         return 4 * max((math.prod(shape(value)) for value in values), default=1)
 
     weights = [v for v in (*graph.inputs, *graph.initializers.values()) if v not in varying]
+    if panel_width():  # Large convolutions then see the whole batch anyway.
+        weights = [v for v in weights if any(node.op_type != "Conv" for node in v.consumers())]
     limit = min(
         max(CHUNK_BYTES, largest(weights)) // max(largest(varying), 1),
         runs // min(cores(), MAX_WORKERS),

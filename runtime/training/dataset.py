@@ -1,6 +1,6 @@
 """Samples in shuffled batches of one size, read from disk as they are needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ from normfold.runtime.base.types import Array, Samples
 from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.batching import plan
 from normfold.runtime.samples.read import row_names
+
+_READ_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,13 @@ class Dataset:
                 culprit = self.name(indices[sound.argmin()])
                 raise NormfoldError(f"Input '{name}' is not finite in {culprit}.")
         return feeds
+
+    def read_into(self, indices: Array, arrays: Mapping[str, Array]) -> None:
+        """Fill an array for each input, a few samples at a time: reading makes several copies."""
+        step = max(len(indices) * _READ_BYTES // max(sum(a.nbytes for a in arrays.values()), 1), 1)
+        for start in range(0, len(indices), step):
+            for name, part in self.read(indices[start : start + step]).items():
+                arrays[name].reshape(len(indices), *part.shape[1:])[start : start + step] = part
 
     def name(self, index: int) -> str:
         files = row_names(self.rows)

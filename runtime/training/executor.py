@@ -6,10 +6,9 @@ run side by side on our threads, which leaves no pool of ONNX Runtime's to spin 
 kernels. Every tensor that outlives its stretch has a fixed place, bound once.
 """
 
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -22,21 +21,19 @@ from normfold.runtime.graph.values import IR_VERSION
 from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.buffers import Buffer, allocate, return_freed_memory
 from normfold.runtime.training.tape import shape
-
-Call = Callable[..., None]
-"""Takes the arrays of its node's inputs, less the shared ones, then that of its output if read.
-
-The output may be the very array of an input.
-"""
-
-MAX_WORKERS = 8
-"""Each holds its own copy of a stretch's weight gradients. Further cores join the sessions."""
+from normfold.runtime.training.workers import Workers
 
 _INLINE_BYTES = 1024
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclass(frozen=True)
+class Call:
+    """`run` takes the arrays of its node's inputs, less the shared ones, then that of its output if
+    read, then any `scratch` that it asks for, in floats. The output may be an input's very array.
+    """
+
+    run: Callable[..., None]
+    scratch: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +50,7 @@ class _Stretch:
     nodes: list[ir.Node]
     inputs: list[ir.Value]
     outputs: list[ir.Value] = field(default_factory=list)
+    scratch: list[Buffer] = field(default_factory=list)
 
 
 class Executor:
@@ -71,8 +69,7 @@ class Executor:
     ) -> None:
         self._opsets, self._chunks, self._calls = opsets, chunks, calls
         self._shared, self._totals = shared, totals
-        self._workers = min(chunks, cores(), MAX_WORKERS)
-        self._pool = ThreadPoolExecutor(self._workers)
+        self._workers = Workers(chunks)
         self._buffers: dict[ir.Value, Buffer] = {}
         steps = [_cut(phase.nodes, calls) for phase in phases]
         self._place(phases, steps)
@@ -109,7 +106,7 @@ class Executor:
             step = timeline[time]
             step.outputs.append(value)
             # A total has a running sum and a scratch array for each worker.
-            lead = (self._workers, 2) if value in self._totals else (self._chunks,)
+            lead = (self._workers.count, 2) if value in self._totals else (self._chunks,)
             sizes = (*lead, *shape(value))
             assert value.dtype is not None
             buffer = Buffer(sizes, value.dtype.numpy(), time, time)
@@ -118,38 +115,33 @@ class Executor:
                 buffer = next((b for b in spent if b and b.shape == sizes), buffer)
             buffer.last = last.get(value, time)
             self._buffers[value] = buffer
-        allocate(list(dict.fromkeys(self._buffers.values())))
+        for time, step in enumerate(timeline):
+            if step.nodes and (call := self._calls.get(step.nodes[0])) and call.scratch:
+                step.scratch.append(Buffer((call.scratch,), np.dtype(np.float32), time, time))
+        scratch = (buffer for step in timeline for buffer in step.scratch)
+        allocate([*dict.fromkeys(self._buffers.values()), *scratch])
 
     def _compile(self, step: _Stretch) -> Callable[[], None]:
         if (call := self._calls.get(step.nodes[0])) is not None:
             arrays = [self[v] for v in (*step.inputs, *step.outputs) if v not in self._shared]
-            return lambda: call(*arrays)
+            return partial(call.run, *arrays, *(buffer.array for buffer in step.scratch))
 
         workers, chunks = self._workers, self._chunks
-        session = _session(step, self._opsets, max(cores() // workers, 1))
+        session = _session(step, self._opsets, workers.cores_each)
         bindings = [self._bind(session, step, chunk) for chunk in range(chunks)]
         totals = [(self._totals[v], self[v]) for v in step.outputs if v in self._totals]
 
-        def work(worker: int) -> None:
-            for chunk in range(worker, chunks, workers):
-                try:
-                    session.run_with_iobinding(bindings[chunk])
-                except Exception as error:  # Its exceptions have no base class of their own.
-                    raise run_failure(error) from error
-                for _, sums in totals if chunk >= workers else ():
-                    with np.errstate(all="ignore"):
-                        sums[worker, 0] += sums[worker, 1]
-
-        pool = self._pool
+        def work(worker: int, chunk: int) -> None:
+            try:
+                session.run_with_iobinding(bindings[chunk])
+            except Exception as error:  # Its exceptions have no base class of their own.
+                raise run_failure(error) from error
+            for _, sums in totals if chunk > worker else ():
+                with np.errstate(all="ignore"):
+                    sums[worker, 0] += sums[worker, 1]
 
         def run() -> None:
-            others = [pool.submit(work, worker) for worker in range(1, workers)]
-            try:
-                work(0)
-            finally:  # After Ctrl-C too: the buffers must outlive the runs that write to them.
-                wait(others)
-            for other in others:
-                other.result()
+            workers.run(chunks, work)
             for total, sums in totals:
                 np.sum(sums[:, 0], axis=0, out=total)
 
@@ -165,7 +157,8 @@ class Executor:
                 if value in self._shared:
                     array = self._shared[value]
                 elif value in self._totals:
-                    array = self[value][chunk % self._workers, int(chunk >= self._workers), ...]
+                    turn, worker = divmod(chunk, self._workers.count)
+                    array = self[value][worker, min(turn, 1), ...]
                 else:
                     array = self[value][chunk, ...]
                 bind(value.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)

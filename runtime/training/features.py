@@ -8,7 +8,8 @@ from normfold.runtime.base.types import Array, Progress
 from normfold.runtime.graph.walk import backward_slice
 from normfold.runtime.training.chunks import stack_runs
 from normfold.runtime.training.dataset import Dataset, batches
-from normfold.runtime.training.executor import MAX_WORKERS, Executor, Phase, cores
+from normfold.runtime.training.executor import Executor, Phase
+from normfold.runtime.training.workers import MAX_WORKERS, cores
 
 _RUNS_A_WORKER = 4
 """A larger batch would be no faster, and the last one is filled with samples already done."""
@@ -33,8 +34,7 @@ def compute_rows(
     result = executor[graph.outputs[0]].reshape(size, -1)
     rows, done = np.empty((len(indices), result.shape[1]), np.float32), 0
     for batch in batches(indices, size):
-        for name, array in data.read(batch.indices).items():
-            executor[values[name]].reshape(array.shape)[...] = array
+        data.read_into(batch.indices, {name: executor[values[name]] for name in data.rows})
         executor.run(0)
         if not (sound := np.isfinite(result).all(1)).all():
             raise OverflowingError(

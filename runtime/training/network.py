@@ -8,17 +8,18 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.runtime.base.errors import NormfoldError
-from normfold.runtime.base.types import Array, Tensors
+from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import attribute, operands
 from normfold.runtime.graph.walk import backward_slice
 from normfold.runtime.training.chunks import stack_runs
+from normfold.runtime.training.convolution.layers import FusedConv, fuse_convolutions
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.executor import Call, Executor, Phase
 from normfold.runtime.training.gradients import differentiate
 from normfold.runtime.training.norms import Chooser, FusedNorm
 from normfold.runtime.training.parameters import is_norm
 from normfold.runtime.training.rules.layout import ROW_FACTORS
-from normfold.runtime.training.tape import Grads, Tape, shape
+from normfold.runtime.training.tape import Rule, shape
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Network:
         trainable: bool,
         embeddings: Embeddings | None = None,
     ) -> None:
-        graph, self.batch_size = model.graph, batch_size
+        graph, self.batch_size, self._data = model.graph, batch_size, data
         values = {str(value.name): value for value in graph.inputs}
         self._inputs = {name: values[name] for name in data.rows}
         runs = batch_size // data.per_run
@@ -70,7 +71,7 @@ class Network:
             graph.outputs.clear()  # A norm whose result is an output could not take in its neuron.
         fused = {n: FusedNorm(n, chunks, self.parameters, self.named_gradients) for n in norms}
         self.norms = list(fused.values())
-        self._calls: dict[ir.Node, Call] = {node: norm.forward for node, norm in fused.items()}
+        self._calls = {node: Call(norm.forward) for node, norm in fused.items()}
         self._shared = {values[n]: a for n, a in (self.parameters | data.common).items()}
         self._totals: dict[ir.Value, Array] = {}
         self._lookups: list[tuple[list[ir.Value], Array, Array]] = []
@@ -79,12 +80,16 @@ class Network:
         self._output = graph.outputs[0] if trainable else None
         ends = list(graph.outputs) if trainable else [node.outputs[0] for node in norms]
         nodes, inputs = backward_slice(list(graph), ends), list(self._inputs.values())
+        convolutions = fuse_convolutions(nodes, chunks, self._shared, self.named_gradients)
+        self._calls |= {node: layer.forward() for node, layer in convolutions.items()}
         if self._output is None:
             phases = [Phase(inputs, nodes, [])]
         else:
             self._scale_rows(values, embeddings or Embeddings())
             self._dy = ir.val("normfold.dy", ir.DataType.FLOAT, shape(self._output))
-            backward = self._differentiate(nodes, fused, [values[name] for name in weights])
+            layers: dict[ir.Node, FusedNorm | FusedConv] = {**fused, **convolutions}
+            rules = {node: partial(layer.rule, self._calls) for node, layer in layers.items()}
+            backward = self._differentiate(nodes, rules, [values[name] for name in weights])
             indices = [v for lookups, _, _ in self._lookups for v in lookups]
             phases = [Phase(inputs, nodes, [*ends, *indices]), Phase([self._dy], backward, [])]
         self._executor = Executor(
@@ -100,12 +105,11 @@ class Network:
                     f"variance. Give more samples in larger batches, or {remedy}."
                 )
 
-    def forward(self, feeds: Tensors, choose: Chooser) -> None:
-        """Run a batch. `choose` gives each norm its statistics."""
+    def forward(self, indices: Array, choose: Chooser) -> None:
+        """Run these samples as a batch. `choose` gives each norm its statistics."""
         for norm in self.norms:
             norm.choose = choose
-        for name, value in self._inputs.items():
-            self._executor[value].reshape(feeds[name].shape)[...] = feeds[name]
+        self._data.read_into(indices, {n: self._executor[v] for n, v in self._inputs.items()})
         self._executor.run(0)
 
     @property
@@ -130,15 +134,9 @@ class Network:
             row[...] = values
 
     def _differentiate(
-        self, nodes: Sequence[ir.Node], fused: Mapping[ir.Node, FusedNorm], weights: list[ir.Value]
+        self, nodes: Sequence[ir.Node], rules: Mapping[ir.Node, Rule], weights: list[ir.Value]
     ) -> list[ir.Node]:
-        def norm_rule(norm: FusedNorm, t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
-            dx = t.op("NormGradient", node.inputs[0], dy)
-            self._calls[t.nodes[-1]] = norm.backward
-            return dx, None, None  # The call writes those of gamma and beta itself.
-
         assert self._output is not None
-        rules = {node: partial(norm_rule, norm) for node, norm in fused.items()}
         tape = differentiate(nodes, weights, self._output, self._dy, rules)
         order = list(tape.nodes)
         for weight in filter(tape.gradients.__contains__, weights):

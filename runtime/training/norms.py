@@ -12,7 +12,8 @@ from normfold.runtime.graph.neurons import Neuron
 from normfold.runtime.graph.norms import read_epsilon
 from normfold.runtime.graph.values import label, operands
 from normfold.runtime.layer.kernels.protocol import Layout, Moments, Norm, kernels_for
-from normfold.runtime.training.tape import shape
+from normfold.runtime.training.executor import Call
+from normfold.runtime.training.tape import Grads, Tape, shape
 
 Chooser = Callable[["FusedNorm", Array], Moments | None]
 """The statistics by which to normalise an input; None for its own, with gradients through them."""
@@ -65,7 +66,13 @@ class FusedNorm:
             self.moments = given
             self.kernels.normalise(x, y.reshape(x.shape), self.layout, norm, given)
 
-    def backward(self, x: Array, dy: Array, dx: Array | None = None) -> None:
+    def rule(self, calls: dict[ir.Node, Call], t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
+        """Adds a node that stands for a call, which writes gamma's and beta's gradients itself."""
+        dx = t.op("NormGradient", node.inputs[0], dy)
+        calls[t.nodes[-1]] = Call(self._backward)
+        return dx, None, None
+
+    def _backward(self, x: Array, dy: Array, dx: Array | None = None) -> None:
         layout = self.layout
         tensors = x.reshape(layout), dy.reshape(layout), None if dx is None else dx.reshape(layout)
         sums = self.kernels.backward(

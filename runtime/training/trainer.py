@@ -19,13 +19,14 @@ from normfold.runtime.training.first_checkpoints import is_same_model, name_arra
 from normfold.runtime.training.losses import Loss, Score
 from normfold.runtime.training.network import Network, split_like
 from normfold.runtime.training.norms import live, stored
+from normfold.runtime.training.workers import Workers
 
 MOMENTUM = 0.9
 """The share of the moving statistics that a step keeps, once there are enough steps for it."""
 
 CHECKPOINT_SECONDS = 60
 
-_BLOCK = 1 << 16  # The optimiser's many passes over so many weights stay in cache.
+_BLOCK = 1 << 17  # The optimiser's many passes over so many weights stay in cache.
 
 
 class DivergedError(NormfoldError):
@@ -93,7 +94,7 @@ class Trainer:
             network.require_variance(len(self.training), "--statistics frozen")
         self._moments = [np.zeros_like(network.weights) for _ in range(self.optimizer.MOMENTS)]
         self._good = network.state.copy()
-        self._tally = _Tally()
+        self._tally, self._workers = _Tally(), Workers()
         self.steps_per_epoch = -(-len(self.training) // size)
 
     @property
@@ -127,7 +128,7 @@ class Trainer:
         """The arrays of a version 1 checkpoint, under today's names."""
         checkpoint.check_identity(path, header, {k: v for k, v in identity.items() if k != "model"})
         network, batch = self.network, next(self._batches(1))
-        network.forward(self.data.read(batch.indices), live if self.live_statistics else stored)
+        network.forward(batch.indices, live if self.live_statistics else stored)
         score, _ = self.loss(network.output, self.labels[batch.indices])
         flat, trained = checkpoint.read_arrays(path, header), list(network.named_gradients)
         groups = name_arrays(flat, network.parameters, trained, read_model(source))
@@ -160,7 +161,7 @@ class Trainer:
         for choose in (stored, live) if network.norms else (stored,):
             found = []
             for batch in batches(indices, network.batch_size):
-                network.forward(self.data.read(batch.indices), choose)
+                network.forward(batch.indices, choose)
                 y = network.output[: batch.fresh]
                 found.append(y.argmax(1) if y.shape[1] > 1 else y[:, 0] > self._threshold)
             predictions.append(np.concatenate(found).astype(np.int64))
@@ -202,7 +203,7 @@ class Trainer:
 
     def take_step(self, batch: Minibatch) -> None:
         network = self.network
-        network.forward(self.data.read(batch.indices), live if self.live_statistics else stored)
+        network.forward(batch.indices, live if self.live_statistics else stored)
         score, dy = self.loss(network.output, self.labels[batch.indices])
         self._require("loss", score.loss)
         self._good[...] = network.state
@@ -222,23 +223,31 @@ class Trainer:
         self._require("update", network.state)
 
     def _optimise(self, weights: Array, gradients: Array) -> None:
-        for start in range(0, len(weights), _BLOCK):
-            block = slice(start, start + _BLOCK)
+        def apply(block: slice) -> None:
             moments = [moment[block] for moment in self._moments]
             self.optimizer.apply(weights[block], gradients[block], moments, self.step)
+
+        self._by_block(len(weights), apply)
+
+    def _by_block(self, size: int, work: Callable[[slice], object]) -> None:
+        @np.errstate(all="ignore")  # It holds for one thread only.
+        def run(worker: int, index: int) -> None:
+            work(slice(index * _BLOCK, (index + 1) * _BLOCK))
+
+        self._workers.run(-(-size // _BLOCK), run)
 
     def _evaluate(self, indices: Array) -> tuple[float, float | None]:
         """Loss and accuracy as the saved model would have them."""
         tally = _Tally()
         for batch in batches(indices, self.network.batch_size):
-            self.network.forward(self.data.read(batch.indices), stored)
+            self.network.forward(batch.indices, stored)
             score, _ = self.loss(self.network.output, self.labels[batch.indices])
             self._require("loss", score.loss)
             tally.add(score, batch.fresh)
         return tally.means()
 
     def _require(self, what: str, values: Array) -> None:
-        if np.isfinite(values).all():
+        if np.isfinite(values.min()) and np.isfinite(values.max()):
             return
         if self.step == 0:
             raise NormfoldError(

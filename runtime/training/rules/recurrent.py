@@ -58,7 +58,8 @@ class _Step:
             return t.product(t.op("Tanh", t.product(x, numbers[1])), numbers[0])
         if name not in _OPS:
             raise no_rule(self.node, f"it has the activation '{name}'")
-        return t.op(_OPS[name], x, **dict(zip(("alpha", "beta"), numbers, strict=False)))
+        alpha, beta = (*numbers, None, None)[:2]
+        return t.op(_OPS[name], x, alpha=alpha, beta=beta)
 
     def project(self, h: ir.Value, weight: ir.Value, bias: ir.Value) -> ir.Value:
         y = self.t.op("Gemm", h, weight, bias, transB=1)
@@ -74,11 +75,11 @@ class _Step:
         return self.t.op("Add", second, self.t.product(share, self.t.op("Sub", first, second)))
 
 
-Parts = Sequence[tuple[ir.Value, ir.Value]]
+RowBlocks = Sequence[tuple[ir.Value, ir.Value]]
 """R and its bias, cut by rows where a step multiplies by them separately."""
 
 
-def _lstm(s: _Step, parts: Parts, peepholes: Sequence[ir.Value]) -> ir.Value:
+def _lstm(s: _Step, parts: RowBlocks, peepholes: Sequence[ir.Value]) -> ir.Value:
     """Gates are in the order input, output, forget, cell."""
     t, (h, c) = s.t, s.split(s.state, 1, 1)
     gates = s.split(t.op("Add", s.driven, s.project(h, *parts[0])), 1, 1, 1, 1)
@@ -93,7 +94,7 @@ def _lstm(s: _Step, parts: Parts, peepholes: Sequence[ir.Value]) -> ir.Value:
     return t.op("Concat", t.product(gate(1, c), s.apply(2, c, clipped=False)), c, axis=1)
 
 
-def _gru(s: _Step, parts: Parts, peepholes: Sequence[ir.Value]) -> ir.Value:
+def _gru(s: _Step, parts: RowBlocks, peepholes: Sequence[ir.Value]) -> ir.Value:
     t, h, (both, new) = s.t, s.state, s.split(s.driven, 2, 1)
     update, reset = s.split(s.apply(0, t.op("Add", both, s.project(h, *parts[0]))), 1, 1)
     if attribute(s.node, "linear_before_reset", 0):
@@ -103,7 +104,7 @@ def _gru(s: _Step, parts: Parts, peepholes: Sequence[ir.Value]) -> ir.Value:
     return s.blend(update, h, s.apply(1, t.op("Add", new, kept)))
 
 
-def _rnn(s: _Step, parts: Parts, peepholes: Sequence[ir.Value]) -> ir.Value:
+def _rnn(s: _Step, parts: RowBlocks, peepholes: Sequence[ir.Value]) -> ir.Value:
     return s.apply(0, s.t.op("Add", s.driven, s.project(s.state, *parts[0])))
 
 
@@ -159,8 +160,8 @@ class _Direction:
         """A new copy of the step, and the next state."""
         tape = Tape(set(), self.t.names)
         tape.inferring = True
-        inputs = map(self._input, (self.states * self.hidden, self.width, 1))
-        s = _Step(tape, self.node, self.functions, *inputs)
+        state, driven, live = map(self._input, (self.states * self.hidden, self.width, 1))
+        s = _Step(tape, self.node, self.functions, state, driven, live)
         new = _CELLS[self.node.op_type][0](s, self.parts, self.peepholes)
         return s, tape.op("Where", tape.op("Cast", s.live, to=ir.DataType.BOOL), new, s.state)
 

@@ -50,7 +50,9 @@ class Geometry:
         return taps
 
 
-def _geometry(node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[int]) -> Geometry:
+def read_geometry(
+    node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[int]
+) -> Geometry:
     window = read_window(node, kernel)
     lists = shape(wide)[2:], shape(narrow)[2:], kernel, window.strides, window.dilations
     geometry = Geometry(*map(np.array, (*lists, [before for before, _ in window.pads])))
@@ -63,7 +65,7 @@ def _geometry(node: ir.Node, wide: ir.Value, narrow: ir.Value, kernel: Sequence[
 def conv(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, w = operands(node)[:2]
     y, groups = node.outputs[0], attribute(node, "group", 1)
-    window = _geometry(node, x, y, shape(w)[2:])
+    window = read_geometry(node, x, y, shape(w)[2:])
     dx = _widen(t, dy, w, shape(w), groups, window) if t.wants(x) else None
     dw = _correlate(t, x, dy, shape(x)[0], shape(w), groups, window) if t.wants(w) else None
     return dx, dw, _bias(t, dy, shape(y))
@@ -72,7 +74,7 @@ def conv(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
 def conv_transpose(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     x, w = operands(node)[:2]
     y, groups = node.outputs[0], attribute(node, "group", 1)
-    window = _geometry(node, y, x, shape(w)[2:])
+    window = read_geometry(node, y, x, shape(w)[2:])
     steps = {"strides": window.strides.tolist(), "dilations": window.dilations.tolist()}
     dx = t.op("Conv", _pad(t, dy, window.before, window.after), w, group=groups, **steps)
     dw = _correlate(t, dy, x, shape(x)[0], shape(w), groups, window) if t.wants(w) else None
@@ -160,7 +162,7 @@ def _correlate(
 def average_pool(t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
     """Divide by each window's count, then spread with a kernel of ones."""
     x, kernel = operands(node)[0], attribute(node, "kernel_shape", ())
-    window, rank = _geometry(node, x, node.outputs[0], kernel), len(kernel)
+    window, rank = read_geometry(node, x, node.outputs[0], kernel), len(kernel)
     first, last = window.before, window.before + window.wide
     if attribute(node, "count_include_pad", 0):
         # What ceil_mode lets a window overhang is never counted.

@@ -11,7 +11,7 @@ from tuning_models import cnn, images, norms_of, run, save, weights_of
 
 import normfold
 from normfold import SGD, NormfoldError
-from normfold.runtime.training import chunks, executor
+from normfold.runtime.training import chunks, workers
 
 
 def gradients(source, samples, **settings):
@@ -75,7 +75,7 @@ def test_a_step_follows_the_gradient_of_the_whole_network(tmp_path, statistics):
 @pytest.mark.parametrize(("batch", "cores"), [(1, 1), (1, 12), (4, 2), ("N", 3), ("N", 32)])
 def test_gradients_do_not_depend_on_a_fixed_batch_or_the_cores(tmp_path, monkeypatch, batch, cores):
     expected = gradients(cnn(tmp_path / "any.onnx"), images(24))
-    for module in (chunks, executor):
+    for module in (chunks, workers):
         monkeypatch.setattr(module, "cores", lambda: cores)
 
     found = gradients(cnn(tmp_path / "in.onnx", batch), images(24))

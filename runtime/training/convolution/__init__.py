@@ -1,0 +1,1 @@
+"""Large convolutions and their gradients, run by our own kernels over the whole batch."""
