@@ -45,8 +45,8 @@ def change_canonical_form(monkeypatch):
         for name in reversed(list(model.graph.initializers)):
             model.graph.register_initializer(model.graph.initializers.pop(name))
 
-    def backwards(job, weights):
-        return dict(reversed(parameters(job, weights).items()))
+    def backwards(job, norms, weights):
+        return dict(reversed(parameters(job, norms, weights).items()))
 
     monkeypatch.setattr(tuning, "canonicalise", changed)
     monkeypatch.setattr(tuning.Tuning, "parameters", backwards)
