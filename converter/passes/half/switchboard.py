@@ -39,6 +39,8 @@ class Switchboard:
                     rounded[x] = _round(b, x)
                 twin.replace_input_with(slot, b.op("Where", switch, rounded[x], x, like=x))
             for y in [twin.outputs[slot] for slot in half_outputs(twin)]:
+                if not y.name:  # An optional output that is left out.
+                    continue
                 b, uses = builder_after(y), y.uses()
                 near = _round(b, y)
                 chosen = b.op("Where", switch, near, y, like=y)
