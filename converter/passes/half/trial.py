@@ -1,6 +1,6 @@
 """Trying the float16 model, and keeping in float32 the ops that spoil it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
 import onnx_ir as ir
@@ -9,6 +9,7 @@ from normfold.converter.parity.draws import may_draw
 from normfold.converter.passes.half.arithmetic import total_operations
 from normfold.converter.passes.half.casts import fit_and_cast
 from normfold.converter.passes.half.context import Narrowing
+from normfold.converter.passes.half.fixed_noise import fix_noise, noise_nodes
 from normfold.converter.passes.half.measure import sample_runs
 from normfold.converter.passes.half.operands import half_inputs, half_outputs, with_inner_nodes
 from normfold.converter.passes.half.probes import Probes
@@ -46,10 +47,13 @@ def mend_rounding(
 ) -> tuple[Faults, list[str]]:
     """The nodes that must join those in `wide`, and a warning if no such nodes were found."""
     graph, operations = model.graph, total_operations(model.graph)
+    if noise_nodes(graph):
+        return _mend_copy(model, fix_noise, given, probes, wide)
     if may_draw(model) or not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
         return {}, []
+    # The least rounding tips activations over to other codes, which is no fault of float16's.
     if rounded_activations(graph):
-        return _mend_unrounded(model, given, probes, wide)
+        return _mend_copy(model, without_rounding, given, probes, wide)
     trial = _Trial(model, given, wide)
     unusual = any(op(node) not in _ROUNDED_ONCE for node in graph)
     in_doubt = bool(given.as_saved and given.checked and unusual and operations < _QUICK_TO_SAVE)
@@ -74,13 +78,17 @@ def mend_rounding(
     return trial.faults, trial.warnings[:1]
 
 
-def _mend_unrounded(
-    model: ir.Model, given: Narrowing, probes: Probes | None, wide: Collection[ir.Node]
+def _mend_copy(
+    model: ir.Model,
+    edit: Callable[[ir.Model], object],
+    given: Narrowing,
+    probes: Probes | None,
+    wide: Collection[ir.Node],
 ) -> tuple[Faults, list[str]]:
-    """The least rounding tips activations over to other codes, which is no fault of float16's."""
+    """Try an edited copy in the model's place."""
     copy = model.clone()
     twins = dict(zip(copy.graph.all_nodes(), model.graph.all_nodes(), strict=True))
-    without_rounding(copy)
+    edit(copy)
     kept = {node for node in copy.graph.all_nodes() if twins.get(node) in wide}
     faults, warnings = mend_rounding(copy, given, probes, kept)
     return {twins[node]: fault for node, fault in faults.items() if node in twins}, warnings

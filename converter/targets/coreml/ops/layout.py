@@ -158,7 +158,8 @@ def expand(node: ir.Node, x: Var, target: Var) -> Var:
         elif length is not None or (isinstance(wanted, int) and wanted == 1):
             repeats.append(1)
         else:
-            repeats.append(mb.maximum(x=mb.floor_div(x=wanted, y=sizes.size(x, axis)), y=1))
+            single = mb.equal(x=sizes.size(x, axis), y=1)  # It may be 0, so do not divide by it.
+            repeats.append(mb.select(cond=single, a=sizes.vector([wanted]), b=sizes.vector([1])))
     return tiled(x, repeats)
 
 

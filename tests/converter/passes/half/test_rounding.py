@@ -5,8 +5,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 from fold_cases import Net
-from half_models import half_error, narrowed, noise, op_types, parse
+from half_models import half_error, narrowed, noise, op_types, parse, relative_error
 
+import normfold
 from normfold.converter.passes.half.casts import cast_to_half
 
 SHAPE = (4, 6, 6)
@@ -51,6 +52,23 @@ def test_a_branch_keeps_in_float32_only_the_ops_that_need_it():
 
     assert op_types(model, ir.DataType.FLOAT) == ["If", "Add", "ReduceMean", "Sub"]
     assert half_error(source, model, feeds | {"x": noise(4, 64, seed=1)}) < 5e-3
+
+
+@pytest.mark.parametrize("draw", ["RandomNormalLike(x)", "RandomUniform<shape = [4, 64]>()"])
+def test_a_model_that_draws_noise_is_tried_too(draw, cli, tmp_path):
+    source = parse(f"""g (float[4,64] x, float[1] gain) => (float[4,64] y) <float far = {{1500}}> {{
+        drawn = {draw}  hiss = Mul(drawn, gain)  a = Add(x, hiss)  b = Tanh(a)
+        raised = Add(b, far)  mean = ReduceMean(raised)  y = Sub(raised, mean)
+    }}""")
+    onnx.save(source, path := tmp_path / "source.onnx")
+
+    done = cli("convert", path, "-o", out := tmp_path / "out.mlpackage", "--json")
+
+    assert done.exit_code == 0
+    assert done.json["outputs"][0]["float32_ops"] == ["raised", "mean", "y"]
+    x = noise(4, 64, seed=1)
+    got = normfold.load(out, device="cpu").run({"x": x, "gain": np.zeros(1, np.float32)})["y"]
+    assert relative_error(got, np.tanh(x) - np.tanh(x).mean()) < 3e-3
 
 
 def test_one_hard_sample_among_easy_ones_is_enough():

@@ -75,6 +75,10 @@ SHAPE_ARITHMETIC = {
         a = Unsqueeze(area, zero) rest = Constant<value_ints = [-1]>()
         to = Concat<axis = 0>(rest, a) y = Reshape(x, to)""",
     "expand": "m = GlobalAveragePool(x) s = Shape(x) e = Expand(m, s) y = Concat<axis = 1>(e, x)",
+    "expand what may be empty": """
+        rows = Shape<end = 1>(x) one = Constant<value_ints = [1]>() last = Sub(rows, one)
+        zero = Constant<value_ints = [0]>() fewer = Slice(x, zero, last, zero)
+        s = Shape(fewer) e = Expand(fewer, s) y = Concat<axis = 0>(e, x)""",
     "fill": "s = Shape(x) f = ConstantOfShape<value = float[1] {2}>(s) y = Concat<axis = 3>(x, f)",
     "grid": """
         s = Shape(x) j = Constant<value_int = 3>() w = Gather(s, j) one = Constant<value_int = 1>()
