@@ -50,6 +50,7 @@ def session_options(*, optimise: bool, threads: int = 0) -> ort.SessionOptions:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Such sessions take turns with others, which a spinning pool would starve.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_cpu_mem_arena = False  # Each would keep its own peak.
     return options
 
 
