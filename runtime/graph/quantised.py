@@ -49,6 +49,8 @@ class Quantised:
         mirrored = 2 * middle - codes
         exact = mirrored.astype(self.codes.dtype).astype(np.int64) == mirrored
         flip = (factors < 0) & exact.reshape(len(codes), -1).all(axis=1)
+        if flip.any() and codes.size > 2048 and len(np.unique(codes)) <= 64:
+            flip[:] = False  # A palette would need twice the entries.
         codes[flip], codes[factors == 0] = mirrored[flip], middle[factors == 0]
         factors = np.where(factors == 0, 1.0, np.where(flip, -factors, factors))
         build = builder_before(before)

@@ -14,6 +14,7 @@ from normfold.runtime.graph.linear import Linear, read_linear
 from normfold.runtime.graph.quantised import read_quantised
 from normfold.runtime.graph.source_names import source_name
 from normfold.runtime.graph.values import constant, is_constant, op, use_count
+from normfold.runtime.graph.walk import reads
 from normfold.runtime.graph.windows import read_window
 
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -93,10 +94,7 @@ class Matrix:
 def _first_reader(value: ir.Value) -> ir.Node:
     """The first node of the value's own graph that reads it, perhaps within a subgraph."""
     assert value.graph is not None
-    readers = set(value.consumers())
-    if all(reader.graph is value.graph for reader in readers):
-        return next(node for node in value.graph if node in readers)
-    return next(iter(value.graph)) if (made := value.producer()) is None else made.successors()[0]
+    return next(node for node in value.graph if value in reads(node))
 
 
 def find_matrices(model: ir.Model) -> list[Matrix]:

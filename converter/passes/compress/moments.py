@@ -1,6 +1,5 @@
 """The mean and covariance of the patches that layers sum over, one run at a time."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -8,23 +7,24 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.compress.matrices import Matrix, takes_mean
+from normfold.converter.passes.compress.runners import watching_runner
 from normfold.runtime.base.types import Array
-from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.graph.linear import Linear
 from normfold.runtime.graph.values import op
 from normfold.runtime.graph.windows import read_window
 from normfold.runtime.samples.batching import Batch
 
-_WIDEST = 4608  # Columns in one covariance. A wider layer is taken in stretches.
-_PATCHES_A_COLUMN, _FEWEST_PATCHES = 4, 4096
+_WIDEST = 2304  # Columns in one covariance. A wider layer is taken in stretches.
+_PATCHES_A_COLUMN, _FEWEST_PATCHES = 3, 4096
 _BAND = 384
 _HELD = 1024  # Patches that are multiplied together: fewer would wait on memory.
 _NUMBERS_A_PASS = 200_000_000  # Of covariance. A larger model runs over the samples again.
 
 
 def stretches(columns: int) -> list[slice]:
-    ends = np.linspace(0, columns, -(-columns // _WIDEST) + 1).astype(int).tolist()
-    return [slice(start, end) for start, end in itertools.pairwise(ends)]
+    """Interleaved, so that all taps of a channel stay together."""
+    count = -(-columns // _WIDEST)
+    return [slice(start, None, count) for start in range(count)]
 
 
 def _lower_triangle(columns: int) -> list[tuple[slice, slice]]:
@@ -61,7 +61,7 @@ class PatchMoments:
             self._origin = x.mean(axis=1) * np.float32(self._centred)
         x -= self._origin[:, None]
         for index, columns in enumerate(stretches(x.shape[2])):
-            part = x[..., columns]
+            part = np.ascontiguousarray(x[..., columns])
             if index == len(self._products):
                 self._products.append(np.zeros((len(x), *part.shape[2:] * 2), np.float32))
             for rows, left in _lower_triangle(part.shape[2]):
@@ -104,7 +104,7 @@ def gather_moments(
             if layer.node.graph is model.graph and layer.x.const_value is None
         ]
         if watched:
-            run = exact_runner(model, extra_outputs=[str(layer.x.name) for layer, *_ in watched])
+            run = watching_runner(model, {str(layer.x.name) for layer, *_ in watched})
             rng = np.random.default_rng(0)
             for batch in runs:
                 tensors = {**batch.feeds, **run(batch.feeds)}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.passes.compress.backward import backward_runner
+from normfold.converter.passes.compress.runners import backward_runner
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.graph.builder import Builder

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from normfold.converter.parity.loss import Damage, judged_tensors
 from normfold.converter.passes.canonical.canonicalise import canonicalise
-from normfold.converter.passes.compress.backward import backward_runner
 from normfold.converter.passes.compress.matrices import Matrix
+from normfold.converter.passes.compress.runners import backward_runner
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner

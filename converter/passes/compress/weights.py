@@ -129,10 +129,11 @@ def _try(
         grid = fit_grid(weights.reshape(count, -1), bits, importance, costs, floats == 2)
         scale = np.repeat(grid.scale, groups * rows // count).reshape(groups, rows, 1)
         steps = weights / scale
-        if feedbacks:
-            parts = [round_columns(steps[..., part], grid, found) for part, found in feedbacks]
-            codes, misses = np.concatenate([p[0] for p in parts], axis=2), sum(p[1] for p in parts)
-        else:
+        codes, misses = np.empty(steps.shape, np.int8), np.zeros((groups, rows))
+        for part, found in feedbacks:
+            codes[..., part], missed = round_columns(steps[..., part], grid, found)
+            misses += missed
+        if not feedbacks:
             codes = grid.nearest(steps).astype(np.int8)
             misses = np.square(steps - codes).sum(axis=2)
         errors = (steps - codes) * scale

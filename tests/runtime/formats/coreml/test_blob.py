@@ -51,7 +51,7 @@ def test_both_readers_read_what_we_write(storage, tmp_path):
 
 
 @pytest.mark.parametrize("kind", SUB_BYTE_BITS)
-def test_reads_sub_byte_arrays_that_apple_wrote(storage, tmp_path, kind):
+def test_sub_byte_arrays_are_read_and_written_as_apple_writes_them(storage, tmp_path, kind):
     values = np.random.default_rng(0).integers(0, 2 ** SUB_BYTE_BITS[kind], 35, np.uint8)
     values = values.astype(np.int8) - 8 if kind == "INT4" else values
     writer = storage._BlobStorageWriter(str(tmp_path / "w.bin"))
@@ -59,6 +59,9 @@ def test_reads_sub_byte_arrays_that_apple_wrote(storage, tmp_path, kind):
     del writer
     read = BlobReader(tmp_path / "w.bin").read(offset, kind, (5, 7))
     np.testing.assert_array_equal(read, values.reshape(5, 7), strict=True)
+    with BlobWriter(tmp_path / "ours.bin") as ours:
+        ours.write(values, kind)
+    assert (tmp_path / "ours.bin").read_bytes() == (tmp_path / "w.bin").read_bytes()
 
 
 @pytest.mark.parametrize(
