@@ -7,7 +7,8 @@ CLASSIFIED = {op for name, group in vars(ops).items() if name.isupper() for op i
 
 # No fact of the table holds for these, so each pass takes them as opaque.
 OPAQUE = set(
-    "AffineGrid Attention Col2Im Einsum MaxUnpool NonZero ReverseSequence RoiAlign STFT".split()
+    "AffineGrid Attention Col2Im DeformConv Einsum MaxUnpool NonMaxSuppression NonZero "
+    "ReverseSequence RoiAlign STFT".split()
 )
 
 

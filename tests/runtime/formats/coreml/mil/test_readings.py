@@ -265,6 +265,8 @@ ELSEWHERE = {
     "affine", "avg_pool", "batch_norm", "conv", "conv_transpose", "gru", "instance_norm", "l2_pool",
     "local_response_norm", "lstm", "max_pool", "resample", "resize", "resize_bilinear",
     "resize_nearest_neighbor", "rnn", "upsample_bilinear", "upsample_nearest_neighbor",
+    "non_maximum_suppression", "random_bernoulli", "random_categorical", "random_normal",
+    "random_uniform",
 }  # fmt: skip
 
 

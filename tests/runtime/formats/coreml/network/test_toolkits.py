@@ -93,6 +93,8 @@ def test_it_runs_and_converts(tmp_path, make):
     for path in paths:
         outputs = normfold.load(path, "cpu").run(feeds)
         for name, wanted in expected.items():
+            # A package keeps the shape that the app was promised, which has no batch axis.
+            wanted = wanted[0] if make is detector and path.suffix == ".mlpackage" else wanted
             assert outputs[name].shape == wanted.shape
             np.testing.assert_allclose(outputs[name], wanted, 1e-4, 1e-5)
 
