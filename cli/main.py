@@ -1,5 +1,7 @@
 """The `normfold` command. A subcommand's module loads only when it is used."""
 
+import atexit
+import gc
 import importlib
 import io
 import signal
@@ -80,6 +82,8 @@ def main(debug: bool) -> None:
 def start() -> None:
     """The console script: a process of our own, where coremltools need not import PyTorch."""
     skip_frameworks()
+    gc.set_threshold(50_000)  # Imports and graphs are many objects, and few of them garbage.
+    atexit.register(gc.freeze)  # Spares the interpreter a last walk over them.
     for name in ("SIGTERM", "SIGHUP"):  # Windows lacks the second, and nohup has it ignored.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), _terminate)

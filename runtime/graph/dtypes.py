@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
+from normfold.runtime.graph.array_casts import cast_array
 from normfold.runtime.graph.walk import values_of
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -51,7 +52,7 @@ def retype(model: ir.Model, changes: Mapping[ir.DataType, ir.DataType]) -> None:
         shape = ir.Shape(tensor.shape.numpy())
         # Lazy, so that a second copy of all the weights is never held at once.
         return ir.LazyTensor(
-            lambda: ir.tensor(tensor.numpy().astype(wanted.numpy())),
+            lambda: ir.tensor(cast_array(tensor.numpy(), wanted.numpy())),
             wanted,
             shape,
             name=tensor.name,

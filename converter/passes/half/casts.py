@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.half.bounds import fit_constants
 from normfold.converter.passes.half.operands import half_inputs, half_outputs, is_float
 from normfold.converter.passes.half.report import Repair
+from normfold.runtime.graph.array_casts import cast_array
 from normfold.runtime.graph.builder import builder_after
 from normfold.runtime.graph.edits import alias
 from normfold.runtime.graph.values import unique_name
@@ -97,9 +97,8 @@ def _retype_constant(
         if dtype != own:
             copy = ir.Value(name=_twin_name(value, dtype, names), shape=value.shape)
         copy.type = ir.TensorType(dtype)
-        with np.errstate(over="ignore"):  # Only comparisons are left with bounds that large.
-            array = source.numpy().astype(dtype.numpy(), copy=False)
-        copy.const_value = ir.tensor(array, name=copy.name)
+        # Only comparisons are left with bounds that overflow.
+        copy.const_value = ir.tensor(cast_array(source.numpy(), dtype.numpy()), name=copy.name)
         if copy is not value:
             graph.register_initializer(copy)
             for user, slot in readers[dtype]:

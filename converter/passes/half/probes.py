@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -86,6 +86,7 @@ class Probes:
     noise: Sequence[Feeds]
     scales: Mapping[str, float]
     preprocessings: Mapping[str, Sequence[str]]
+    _photos: dict[tuple[int, ...], Array] = field(default_factory=dict, init=False)
 
     @property
     def pictured(self) -> bool:
@@ -143,8 +144,10 @@ class Probes:
         shape = tuple(size for size in spec.shape or () if isinstance(size, int))
         last = spec.image is None and channel_axis(spec) == -1
         rows, channels, height, width = (shape[0], shape[3], *shape[1:3]) if last else shape
-        pixels = photo_like(_PHOTOS, channels, height, width, turn // _PHOTOS)
-        pixels = pixels[(turn + np.arange(rows)) % _PHOTOS]
+        if (kind := (channels, height, width, turn // _PHOTOS)) not in self._photos:
+            self._photos.clear()
+            self._photos[kind] = photo_like(_PHOTOS, *kind)
+        pixels = self._photos[kind][(turn + np.arange(rows)) % _PHOTOS]
         if spec.image is None and spec.dtype != np.uint8:
             scale = self.scales.get(spec.name, 1.0)
             in_bytes = BYTE_SCALES[0] <= scale <= BYTE_SCALES[1]
