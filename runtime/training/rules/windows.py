@@ -19,6 +19,8 @@ from normfold.runtime.graph.values import attribute, operands
 from normfold.runtime.graph.windows import read_window
 from normfold.runtime.training.tape import Grads, Tape, shape
 
+_LONG_SUM = 128  # Positions enough for a product of each sample's own.
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -150,8 +152,16 @@ def _correlate(
         total = t.sum(t.product(patches, t.reshape(rows, [-1, 1, groups])), [0])
         return t.reshape(t.transpose(total, [0, 2, 1]), sizes)
 
-    pixels = t.transpose(t.reshape(wide, [n, groups, depth, -1]), [1, 0, 3, 2])
-    if not np.array_equal(offsets.ravel(), np.arange(padded.prod())):
+    pointwise = np.array_equal(offsets.ravel(), np.arange(padded.prod()))
+    planes = t.reshape(wide, [n, groups, depth, -1])
+    if pointwise and taps == 1 and len(offsets) >= _LONG_SUM:
+        # ONNX Runtime reads a matrix transposed, but would copy for any other order of axes.
+        rows = t.reshape(narrow, [n, groups, filters, -1])
+        total = t.op("MatMul", rows, t.transpose(planes, [0, 1, 3, 2]))
+        return t.reshape(t.sum(total, [0] if n > 1 else []), sizes)
+
+    pixels = t.transpose(planes, [1, 0, 3, 2])
+    if not pointwise:
         pixels = t.op("Gather", pixels, offsets, axis=2)
     rows = t.transpose(t.reshape(narrow, [n, groups, filters, -1]), [1, 2, 0, 3])
     rows = t.reshape(rows, [groups, filters, -1])

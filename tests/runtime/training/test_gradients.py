@@ -138,6 +138,8 @@ CASES = [
     case("Conv", (2, 4, 4, 3), (6, 2, 2, 2), (6,), group=2),
     case("Conv", (2, 2, 4, 3), (4, 1, 2, 2), group=2, strides=[2, 2]),
     case("Conv", IMAGE, (3, 2, 1, 1)),
+    case("Conv", (2, 1, 128), (2, 1, 1)),
+    case("Conv", (1, 2, 128), (4, 1, 1), group=2),
     case("Conv", IMAGE, (3, 2, 1, 1), strides=[2, 2]),
     case("Conv", IMAGE, (3, 2, 1, 1), strides=[3, 4], auto_pad="SAME_LOWER"),
     case("Conv", IMAGE, (3, 2, 1, 1), pads=[2, 1, 0, 3]),
