@@ -28,12 +28,13 @@ _INLINE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Call:
-    """`run` takes the arrays of its node's inputs, less the shared ones, then that of its output if
-    read, then any `scratch` that it asks for, in floats. The output may be an input's very array.
-    """
+    """`run` takes the arrays of its node's inputs, less the shared ones, then those of its outputs
+    that are read, then any `scratch` that it asks for, in floats. `in_place`, the output may be
+    an input's very array."""
 
     run: Callable[..., None]
     scratch: int = 0
+    in_place: bool = True
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Executor:
             sizes = (*lead, *shape(value))
             assert value.dtype is not None
             buffer = Buffer(sizes, value.dtype.numpy(), time, time)
-            if step.nodes and step.nodes[0] in self._calls:
+            if step.nodes and (call := self._calls.get(step.nodes[0])) and call.in_place:
                 spent = (self._buffers.get(v) for v in step.inputs[::-1] if last[v] == time)
                 buffer = next((b for b in spent if b and b.shape == sizes), buffer)
             buffer.last = last.get(value, time)

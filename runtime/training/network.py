@@ -13,6 +13,7 @@ from normfold.runtime.graph.values import attribute, operands
 from normfold.runtime.graph.walk import backward_slice
 from normfold.runtime.training.chunks import stack_runs
 from normfold.runtime.training.convolution.layers import FusedConv, fuse_convolutions
+from normfold.runtime.training.convolution.max_pool import FusedPool
 from normfold.runtime.training.dataset import Dataset
 from normfold.runtime.training.executor import Call, Executor, Phase
 from normfold.runtime.training.gradients import differentiate
@@ -87,7 +88,7 @@ class Network:
         else:
             self._scale_rows(values, embeddings or Embeddings())
             self._dy = ir.val("normfold.dy", ir.DataType.FLOAT, shape(self._output))
-            layers: dict[ir.Node, FusedNorm | FusedConv] = {**fused, **convolutions}
+            layers: dict[ir.Node, FusedNorm | FusedConv | FusedPool] = {**fused, **convolutions}
             rules = {node: partial(layer.rule, self._calls) for node, layer in layers.items()}
             backward = self._differentiate(nodes, rules, [values[name] for name in weights])
             indices = [v for lookups, _, _ in self._lookups for v in lookups]

@@ -1,1 +1,1 @@
-"""Large convolutions and their gradients, run by our own kernels over the whole batch."""
+"""Large convolutions and pools, and their gradients, by our own kernels over the whole batch."""

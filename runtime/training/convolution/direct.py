@@ -12,8 +12,8 @@ from functools import cached_property, reduce
 import numpy as np
 
 from normfold.runtime.base.types import Array
-from normfold.runtime.training.convolution.kernels import multiply, offsets, transpose
-from normfold.runtime.training.convolution.workshop import Needs, Result, Workshop, filled, length
+from normfold.runtime.training.convolution.script import Script, offsets
+from normfold.runtime.training.convolution.workshop import Needs, Result, Stage, Workshop, length
 from normfold.runtime.training.rules.windows import Geometry
 
 _POSITIONS = 768
@@ -42,19 +42,18 @@ class _Padded:
     def channels(self) -> Array:
         return np.arange(self._channels)[:, None] * self.plane
 
-    def copy(self, x: Array, shop: Workshop, worker: int, first: bool) -> Array:
+    def copy(self, x: Array, shop: Workshop, script: Script, first: bool) -> Array:
         """Only a worker's `first` copy needs to make the zeros."""
-        block = shop.scratch("input", worker, len(x), self._channels, self.plane)
+        block = shop.scratch("input", script.worker, len(x), self._channels, self.plane)
         if first and self.sizes != self._given:
-            block.fill(0)
+            script.clear(block)
         planes = block[..., : math.prod(self.sizes)].reshape(*block.shape[:2], *self.sizes)
-        planes[:, :, *self._inside] = x.reshape(*x.shape[:2], *self._given)
+        script.copy(x.reshape(*x.shape[:2], *self._given), planes[:, :, *self._inside])
         return block
 
 
 class Direct:
-    """Tensors are [sample, channel, position], and weights [filter, channel, tap]. A result may be
-    the very array of the operand."""
+    """Tensors are [sample, channel, position], and weights [filter, channel, tap]."""
 
     def __init__(
         self, shop: Workshop, window: Geometry, samples: int, filters: int, channels: int
@@ -85,13 +84,13 @@ class Direct:
             "output": (crew, count * int(positions.prod()) * shop.width),
         }
 
-    def forward(self, x: Array, w: Array, bias: Array | None, y: Array) -> None:
+    def forward(self, x: Array, w: Array, bias: Array | None, y: Array) -> list[Stage]:
         weights = w.reshape(1, self._filters, -1)
-        self._convolve(x, self._wide, weights, [(self._positions, self._taps)], bias, y)
+        return self._convolve(x, self._wide, weights, [(self._positions, self._taps)], bias, y)
 
-    def input_gradient(self, dy: Array, w: Array, dx: Array) -> None:
+    def input_gradient(self, dy: Array, w: Array, dx: Array) -> list[Stage]:
         narrow, phases = self._phases
-        self._convolve(dy, narrow, w, phases, None, dx)
+        return self._convolve(dy, narrow, w, phases, None, dx)
 
     @cached_property
     def _phases(self) -> tuple[_Padded, list[tuple[Array, Array]]]:
@@ -127,32 +126,31 @@ class Direct:
         phases: Sequence[tuple[Array, Array]],
         bias: Array | None,
         y: Array,
-    ) -> None:
+    ) -> list[Stage]:
         """The middle axis of `weights` has the result's channels."""
         shop, groups, panels = self._shop, self._groups, self._shop.panels(y.shape[1])
         packed = shop.scratch("weights", 0, len(panels), *weights.shape[::2], shop.width)
         starts = np.zeros(len(panels) * shop.width, np.float32)
-        starts[: y.shape[1]] = 0 if bias is None else bias
 
-        def pack(worker: int, index: int) -> None:
-            transpose(weights[:, panels[index]], filled(packed[index], panels[index]))
+        def pack(script: Script, index: int) -> None:
+            panel = panels[index]
+            script.transpose(weights[:, panel], script.filled(packed[index], panel))
+            if bias is not None:
+                script.copy(bias[panel], starts[panel])
 
-        def work(worker: int, task: int) -> None:
+        def work(script: Script, task: int) -> None:
             group, count = groups[task], length(groups[task])
-            copy = padded.copy(x[group], shop, worker, task == worker)
-            sums = shop.scratch("output", worker, count, y.shape[2], shop.width)
-            for panel, factors in zip(panels, packed, strict=True):
+            copy = padded.copy(x[group], shop, script, task == script.worker)[None]
+            sums = shop.scratch("output", script.worker, count, y.shape[2], shop.width)
+            for panel, factors in zip(panels, packed[:, None], strict=True):
                 for rows, terms in phases:
                     used = rows[: len(rows) // length(groups[0]) * count]
-                    multiply(
-                        copy[None], factors[None], sums[None], used, terms, starts[panel.start :]
-                    )
-                transpose(sums[..., : length(panel)], y[group, panel])
+                    script.multiply(copy, factors, sums, used, terms, starts[panel.start :])
+                script.transpose(sums[..., : length(panel)], y[group, panel])
 
-        shop.workers.run(len(panels), pack)
-        shop.workers.run(len(groups), work)
+        return [shop.stage(len(panels), pack), shop.stage(len(groups), work)]
 
-    def weight_gradient(self, x: Array, dy: Array, dw: Array) -> None:
+    def weight_gradient(self, x: Array, dy: Array, dw: Array) -> list[Stage]:
         """The forward product with its two tables swapped, and dy in the place of the weights."""
         shop, groups, panels = self._shop, self._groups, self._shop.panels(self._filters)
         totals = [
@@ -160,19 +158,18 @@ class Direct:
             for worker in range(shop.crew(groups))
         ]
 
-        def work(worker: int, task: int) -> None:
-            group, count, first = groups[task], length(groups[task]), task == worker
-            copy = self._wide.copy(x[group], shop, worker, first)
-            factors = shop.scratch("output", worker, count, dy.shape[2], shop.width)
+        def work(script: Script, task: int) -> None:
+            group, count, first = groups[task], length(groups[task]), task == script.worker
+            copy = self._wide.copy(x[group], shop, script, first)[None]
+            factors = shop.scratch("output", script.worker, count, dy.shape[2], shop.width)
             terms, start = self._positions[: count * dy.shape[2]], shop.zeros if first else None
-            for panel, sums in zip(panels, totals[worker], strict=True):
-                transpose(dy[group, panel], filled(factors, panel))
-                multiply(copy[None], factors[None], sums, self._taps, terms, start)
+            for panel, sums in zip(panels, totals[script.worker], strict=True):
+                script.transpose(dy[group, panel], script.filled(factors, panel))
+                script.multiply(copy, factors, sums, self._taps, terms, start)
 
-        def gather(worker: int, index: int) -> None:
+        def gather(script: Script, index: int) -> None:
             target = dw.reshape(1, self._filters, -1)[:, panels[index]]
             for turn, total in enumerate(totals):
-                transpose(total[index, ..., : length(panels[index])], target, add=turn > 0)
+                script.transpose(total[index, ..., : length(panels[index])], target, add=turn > 0)
 
-        shop.workers.run(len(groups), work)
-        shop.workers.run(len(panels), gather)
+        return [shop.stage(len(groups), work), shop.stage(len(panels), gather)]

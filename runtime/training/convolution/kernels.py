@@ -1,17 +1,22 @@
-"""The machine code of convolutions: a product through tables, a transposition, tile transforms."""
+"""The machine code of convolutions: a product through tables, tile transforms, and copies.
+
+`script.py` says what each does with its arguments. Each function here gives a kernel's address.
+"""
 
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 from llvmlite import ir
 
-from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.cpu.formulas import INT32, LANES, Traced
 from normfold.runtime.layer.kernels.cpu.tracing import Emitter, Mutable, processor
 
-_ROWS = 6  # Of a tile of sums, which fills three quarters of the registers.
+ARGUMENTS = 12
+"""Each kernel takes so many integers, and may leave the last ones unused."""
+
+ROWS = 6  # Of a tile of sums, which fills three quarters of the registers.
+_AHEAD = 64  # Floats.
 _DEPTH = 768  # Terms that are summed at a time, while their part of a panel stays in the cache.
 
 
@@ -21,30 +26,9 @@ def panel_width() -> int | None:
     return 4 * LANES if "+avx512f" in features else LANES if "+avx2" in features else None
 
 
-def _finished(code: Emitter) -> Callable[..., None]:
-    """It runs without the GIL."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(code.arguments))(code.compiled())
-
-
-def offsets(first: Array, second: Array) -> Array:
-    """A table of pairs, from two arrays that broadcast."""
-    return np.stack(np.broadcast_arrays(first, second), -1).reshape(-1, 2).astype(np.int64)
-
-
-def multiply(
-    a: Array, panel: Array, out: Array, rows: Array, terms: Array, start: Array | None
-) -> None:
-    """out[n, o + lane] = start[lane] + Σ a[n, r + i]·panel[n, j + lane], for each (r, o) in `rows`,
-    summed over (i, j) in `terms`. Offsets count floats. With no `start`, it adds to `out`."""
-    places = (n for x in (a, panel, out) for n in (x.ctypes.data, x.strides[0] // 4))
-    tables = (n for table in (rows, terms) for n in (table.ctypes.data, len(table)))
-    first = 0 if start is None else start.ctypes.data
-    _product(panel.shape[-1] // LANES)(len(a), *places, *tables, first)
-
-
 @functools.cache
-def _product(vectors: int) -> Callable[..., None]:
-    code = Emitter(12)
+def product(vectors: int) -> int:
+    code = Emitter(ARGUMENTS)
     count, *places, row_table, height, term_table, depth, start = code.arguments
     rows, terms = code.address(row_table), code.address(term_table)
     lanes = range(0, vectors * LANES, LANES)
@@ -52,12 +36,14 @@ def _product(vectors: int) -> Callable[..., None]:
         a, panel, out = (code.address(places[i], 4) + n * places[i + 1] for i in (0, 2, 4))
         for low in code.range(0, code.choose(depth > 0, depth, 1), _DEPTH):
             fresh = code.choose(low == 0, start, 0) > 0
-            for top in code.range(0, height, _ROWS):
-                pairs = [rows + (top + row).at_most(height - 1) * 2 for row in range(_ROWS)]
+            for top in code.range(0, height, ROWS):
+                pairs = [rows + (top + row).at_most(height - 1) * 2 for row in range(ROWS)]
                 sources = [a + pair.integer() for pair in pairs]
                 sums = [[Mutable(code.zeros(4)) for _ in lanes] for _ in pairs]
+                coming = panel + places[3] + top // ROWS % vectors * LANES  # The next panel.
                 for term in code.range(low * 2, (low + _DEPTH).at_most(depth) * 2, 2):
                     i, j = (terms + term).integer(), (terms + term + 1).integer()
+                    (coming + j).prefetch()
                     factors = [(panel + j + lane).load() for lane in lanes]
                     for source, row in zip(sources, sums, strict=True):
                         value = (source + i).broadcast()
@@ -71,25 +57,14 @@ def _product(vectors: int) -> Callable[..., None]:
                         results.append((target + lane, total.get() + (before + lane).load()))
                 for target, result in results:
                     target.store(result)
-    return _finished(code)
+    return code.compiled()
 
 
-Matrix = tuple[tuple[float, ...], ...]
-
-
-def transform(matrix: Matrix, source: Array, target: Array, tiles: Array) -> None:
-    """target = matrix·source·matrixᵀ for each channel, where both are [row, column, channel].
-
-    They are moved on by each pair of offsets in `tiles`. Channels come in whole vectors.
-    """
-    places = (
-        n for x in (source, target) for n in (x.ctypes.data, *(s // 4 for s in x.strides[:2]))
-    )
-    _transformation(matrix)(*places, tiles.ctypes.data, len(tiles), source.shape[2])
+Coefficients = tuple[tuple[float, ...], ...]
 
 
 @functools.cache
-def _transformation(matrix: Matrix) -> Callable[..., None]:
+def transformation(matrix: Coefficients) -> int:
     def applied(values: Sequence[Traced]) -> list[Traced]:
         results = []
         for row in matrix:
@@ -101,10 +76,11 @@ def _transformation(matrix: Matrix) -> Callable[..., None]:
             results.append(total)
         return results
 
-    code, size = Emitter(9), len(matrix[0])
+    code, size = Emitter(ARGUMENTS), len(matrix[0])
     source, down, across, target, target_down, target_across, tiles, count, channels = (
-        code.arguments
+        code.arguments[:9]
     )
+
     for tile in code.range(0, count * 2, 2):
         pair = code.address(tiles) + tile
         first = code.address(source, 4) + pair.integer()
@@ -117,22 +93,14 @@ def _transformation(matrix: Matrix) -> Callable[..., None]:
             for i, row in enumerate(zip(*columns, strict=True)):
                 for j, value in enumerate(applied(row)):
                     (second + lane + target_down * i + target_across * j).store(value)
-    return _finished(code)
-
-
-def transpose(source: Array, target: Array, add: bool = False) -> None:
-    """target[n, j, i] = source[n, i, j], for float32 views whose last axes are dense."""
-    count, height, width = source.shape
-    assert target.shape == (count, width, height)
-    steps = (stride // 4 for array in (source, target) for stride in array.strides[:2])
-    _transposition(add)(source.ctypes.data, target.ctypes.data, count, height, width, *steps)
+    return code.compiled()
 
 
 @functools.cache
-def _transposition(add: bool) -> Callable[..., None]:
-    code = Emitter(9)
+def transposition(add: bool) -> int:
+    code = Emitter(ARGUMENTS)
     source, target = (code.address(argument, 4) for argument in code.arguments[:2])
-    count, height, width, source_step, source_row, target_step, target_row = code.arguments[2:]
+    count, height, width, source_step, source_row, target_step, target_row = code.arguments[2:9]
     for n in code.range(0, count):
         for top in code.range(0, height, LANES):
             tall = (height - top).at_most(LANES)
@@ -142,6 +110,8 @@ def _transposition(add: bool) -> Callable[..., None]:
                 lines = [
                     (corner + (tall - 1).at_most(i) * source_row).load(wide) for i in range(LANES)
                 ]
+                for i in range(LANES):  # So many rows are more than the processor follows.
+                    (corner + source_row * i + _AHEAD).prefetch()
                 for _ in range(LANES.bit_length() - 1):
                     halves = zip(lines[: LANES // 2], lines[LANES // 2 :], strict=True)
                     lines = [_interleaved(x, y, half) for x, y in halves for half in (0, 1)]
@@ -149,11 +119,37 @@ def _transposition(add: bool) -> Callable[..., None]:
                 for j, line in enumerate(lines):
                     with code.when(wide > j):
                         place = corner + target_row * j
+                        (place + _AHEAD).prefetch()
                         place.store(line + place.load(tall) if add else line, tall)
-    return _finished(code)
+    return code.compiled()
 
 
 def _interleaved(x: Traced, y: Traced, half: int) -> Traced:
     picks = [half * LANES // 2 + lane // 2 + lane % 2 * LANES for lane in range(LANES)]
     mask = ir.VectorType(INT32, LANES)(picks)
     return Traced(x.builder, x.builder.shuffle_vector(x.value, y.value, mask))
+
+
+@functools.cache
+def copying(add: bool) -> int:
+    code = Emitter(ARGUMENTS)
+    source, target = (code.address(argument, 4) for argument in code.arguments[:2])
+    count, height, width, source_step, source_row, target_step, target_row = code.arguments[2:9]
+    for n in code.range(0, count):
+        for row in code.range(0, height):
+            for left in code.range(0, width, LANES):
+                live = (width - left).at_most(LANES)
+                values = (source + n * source_step + row * source_row + left).load(live)
+                place = target + n * target_step + row * target_row + left
+                place.store(values + place.load(live) if add else values, live)
+    return code.compiled()
+
+
+@functools.cache
+def player() -> Callable[[int, int], None]:
+    """Runs a table in which each row has a kernel and its arguments, without the GIL."""
+    code = Emitter(2)
+    table, count = code.address(code.arguments[0]), code.arguments[1]
+    for row in code.range(0, count):
+        code.run(*((table + row * (1 + ARGUMENTS) + i).integer() for i in range(1 + ARGUMENTS)))
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(code.compiled())

@@ -1,11 +1,11 @@
-"""Choosing the convolutions of a graph that our kernels run, and tying them to their weights.
+"""Choosing the convolutions and pools that our kernels run, and tying them to their weights.
 
 ONNX Runtime works a chunk at a time. For a large weight that changes, it would repack the weight,
 and write out a whole gradient, for each chunk.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -15,8 +15,9 @@ from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import attribute, constant, fixed_shape, op, operands
 from normfold.runtime.training.convolution.direct import Direct
 from normfold.runtime.training.convolution.kernels import panel_width
+from normfold.runtime.training.convolution.max_pool import FusedPool, suits
 from normfold.runtime.training.convolution.winograd import Winograd, is_faster
-from normfold.runtime.training.convolution.workshop import Result, Workshop, room
+from normfold.runtime.training.convolution.workshop import Result, Workshop
 from normfold.runtime.training.executor import Call
 from normfold.runtime.training.rules import windows
 from normfold.runtime.training.tape import Grads, Tape, shape
@@ -43,32 +44,38 @@ class FusedConv:
         window = windows.read_geometry(node, x, node.outputs[0], w.shape[2:])
         samples, (filters, channels) = chunks * shape(x)[0], w.shape[:2]
         self._w, self._bias = w.reshape(filters, channels, -1), next(iter(bias), None)
-        self._gradient, self._shop, self._samples = gradient, shop, samples
-        method = Winograd if is_faster(window, samples, filters, channels) else Direct
-        self._method = method(shop, window, samples, filters, channels)
+        self._gradient, self._shop, self._sizes = (
+            gradient,
+            shop,
+            (window, samples, filters, channels),
+        )
+
+    def _method(self, result: Result) -> Direct | Winograd:
+        method = Winograd if is_faster(self._shop, *self._sizes, result) else Direct
+        return method(self._shop, *self._sizes)
 
     def forward(self) -> Call:
-        return self._call("y", lambda x, y: self._method.forward(x, self._w, self._bias, y))
+        method, w, bias = self._method("y"), self._w, self._bias
+        return self._shop.call(method.needs("y"), lambda x, y: method.forward(x, w, bias, y))
 
-    def _call(self, result: Result, work: Callable[[Array, Array], None]) -> Call:
-        needs = self._method.needs(result)
+    def _input_gradient(self) -> Call:
+        method, w = self._method("dx"), self._w
+        return self._shop.call(method.needs("dx"), lambda dy, dx: method.input_gradient(dy, w, dx))
 
-        def run(first: Array, second: Array, scratch: Array) -> None:
-            self._shop.lend(scratch, needs)
-            work(*(x.reshape(self._samples, x.shape[2], -1) for x in (first, second)))
-
-        return Call(run, room(needs))
+    def _weight_gradient(self, dw: Array) -> Call:
+        method = self._method("dw")
+        return self._shop.call(method.needs("dw"), partial(method.weight_gradient, dw=dw))
 
     def rule(self, calls: dict[ir.Node, Call], t: Tape, node: ir.Node, dy: ir.Value) -> Grads:
         """Adds nodes that stand for its `calls`. That of the weight writes the gradient itself."""
-        x, method = operands(node)[0], self._method
+        x = operands(node)[0]
         dx, _, db = windows.conv(t, node, dy)
-        if (dw := self._gradient) is not None:
+        if self._gradient is not None:
             t.op("WeightGradient", x, dy)
-            calls[t.nodes[-1]] = self._call("dw", partial(method.weight_gradient, dw=dw))
+            calls[t.nodes[-1]] = self._weight_gradient(self._gradient)
         if t.wants(x) and _fills_panels(shape(x)[1], self._shop.width):
             dx = t.op("InputGradient", dy)
-            calls[t.nodes[-1]] = self._call("dx", lambda a, b: method.input_gradient(a, self._w, b))
+            calls[t.nodes[-1]] = self._input_gradient()
         return dx, None, db
 
 
@@ -81,19 +88,23 @@ def fuse_convolutions(
     chunks: int,
     shared: Mapping[ir.Value, Array],
     gradients: Mapping[str, Array],
-) -> dict[ir.Node, FusedConv]:
+) -> dict[ir.Node, FusedConv | FusedPool]:
     if (width := panel_width()) is None:
         return {}
-    shop, fused = Workshop(width), {}
+    shop, fused = Workshop(width), dict[ir.Node, FusedConv | FusedPool]()
     for node in nodes:
+        if any(x is None or x in shared or x.const_value for x in node.inputs[:1]):
+            continue
+        if op(node) == "MaxPool" and suits(node, chunks):
+            fused[node] = FusedPool(node, shop)
         if op(node) != "Conv" or attribute(node, "group", 1) != 1:
             continue
-        x, *values = operands(node)
+        _, *values = operands(node)
         given = [shared[v] if v in shared else constant(v) for v in values]
         weights = [np.require(w, np.float32, ("C", "A")) for w in given if w is not None]
         sizes, gradient = fixed_shape(node.outputs[0]), gradients.get(str(values[0].name))
         tied = gradient is not None and len(values[0].uses()) > 1
-        if len(weights) < len(values) or sizes is None or tied or x in shared or x.const_value:
+        if len(weights) < len(values) or sizes is None or tied:
             continue
         terms = math.prod(weights[0].shape[1:])
         large = terms >= LEAST_TERMS and chunks * math.prod(sizes) * terms >= LEAST_PRODUCTS

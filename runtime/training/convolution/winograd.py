@@ -16,27 +16,35 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.cpu.formulas import LANES
-from normfold.runtime.training.convolution.kernels import (
-    Matrix,
-    multiply,
-    offsets,
-    transform,
-    transpose,
+from normfold.runtime.training.convolution.kernels import ROWS, Coefficients
+from normfold.runtime.training.convolution.script import Script, offsets
+from normfold.runtime.training.convolution.workshop import (
+    Needs,
+    Result,
+    Stage,
+    Workshop,
+    cut,
+    length,
 )
-from normfold.runtime.training.convolution.workshop import Needs, Result, Workshop, filled, length
 from normfold.runtime.training.rules.windows import Geometry
 
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # And infinity. They round better than whole numbers do.
 _TILE, _SPAN = 4, 6
-_TILES = 200  # At a time: fewer read the weights more often, and more leave the cache.
-_MOST_WEIGHTS = 1 << 17  # For each tap. They then take 19 MB for each worker.
+_TILES = 200
+"""Of the samples that are taken together."""
+
+_BLOCK = 8 * ROWS
+"""Tiles that go through all steps while they are in the cache, where the weights are small."""
+
+_SMALL_WEIGHTS, _MOST_WEIGHTS = 1 << 14, 1 << 17
+"""For each tap. The most then take 19 MB for each worker, if they are held whole."""
 
 
 def _evaluation(terms: int) -> Array:
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
-def _matrix(array: Array) -> Matrix:
+def _matrix(array: Array) -> Coefficients:
     return tuple(map(tuple, array.round(12).tolist()))
 
 
@@ -47,67 +55,75 @@ _DATA, _RESULT, _RESULT_GRADIENT = _matrix(_BT), _matrix(_A.T), _matrix(_A)
 _WEIGHTS, _FLIPPED_WEIGHTS, _WEIGHT_GRADIENT = _matrix(_G), _matrix(_G[:, ::-1]), _matrix(_G.T)
 
 
-def applies(window: Geometry) -> bool:
-    plain = window.kernel.tolist() == [3, 3] and (window.strides * window.dilations == 1).all()
-    return bool(plain and max(*window.before, *window.after) <= 2)
-
-
-def is_faster(window: Geometry, samples: int, filters: int, channels: int) -> bool:
+def is_faster(
+    shop: Workshop, window: Geometry, samples: int, filters: int, channels: int, result: Result
+) -> bool:
     """It must halve the products at least, and have tiles enough to repay its larger weights."""
+    plain = window.kernel.tolist() == [3, 3] and (window.strides * window.dilations == 1).all()
+    if not plain or max(*window.before, *window.after) > 2 or min(filters, channels) < 2 * LANES:
+        return False
     tiles = int((-(-window.narrow // _TILE)).prod())
-    halves = 9 * int(window.narrow.prod()) >= 2 * _SPAN**2 * tiles
-    repays = samples * tiles >= max(filters, channels) / 2 and filters * channels <= _MOST_WEIGHTS
-    return applies(window) and halves and repays and min(filters, channels) >= 2 * LANES
+    if 9 * window.narrow.prod() < 2 * _SPAN**2 * tiles or samples * tiles < _BLOCK:
+        return False
+    if result != "dw" and _by_panel(shop, filters, channels):
+        return True
+    return samples * tiles >= max(filters, channels) / 2 and filters * channels <= _MOST_WEIGHTS
+
+
+def _by_panel(shop: Workshop, filters: int, channels: int) -> bool:
+    """Whether workers share out the filters, whose weights are large, rather than the samples."""
+    enough = min(filters, channels) >= shop.width * shop.workers.count
+    return enough and filters * channels > _SMALL_WEIGHTS
 
 
 class Winograd:
-    """It takes what `Direct` does."""
+    """It takes what `Direct` does. Transformed tiles and weights are called spectra."""
 
     def __init__(
         self, shop: Workshop, window: Geometry, samples: int, filters: int, channels: int
     ) -> None:
         self._shop, self._window, self._samples = shop, window, samples
         self._filters, self._channels = filters, channels
-        self._counts = rows, columns = (-(-window.narrow // _TILE)).tolist()
-        self._groups = shop.groups(samples, _TILES // (rows * columns))
         self._depth = -(-channels // LANES) * LANES
-        self._pixels = _TILE * rows + 2, _TILE * columns + 2
-        sample, row, column = np.indices((length(self._groups[0]), rows, columns)).reshape(3, -1)
-        tiles, width = np.arange(len(sample)), shop.width
-
-        def corners(height: int, across: int) -> Array:
-            return np.asarray((sample * height + row * _TILE) * across + column * _TILE)
-
-        # Each tile's 36 rows of channels lie together, and a vector apart from the next tile's.
-        self._steps = [_SPAN**2 * size + LANES for size in (self._depth, width)]
-        self._inputs = offsets(corners(*self._pixels) * self._depth, tiles * self._steps[0])
-        self._outputs = offsets(
-            tiles * self._steps[1], corners(_TILE * rows, _TILE * columns) * width
-        )
-        self._tiles = offsets(*(tiles * step for step in self._steps))
-        self._terms = offsets(np.arange(channels), np.arange(channels) * width)
-        self._weights = offsets(np.arange(channels) * 9 * width, np.arange(channels) * width)
+        rows, columns = (-(-window.narrow // _TILE)).tolist()
+        self._tiles, self._made = rows * columns, (_TILE * rows, _TILE * columns)
+        self._read = _TILE * rows + 2, _TILE * columns + 2
+        self._groups = shop.groups(samples, _TILES // self._tiles)
+        self._rounds = cut(samples, max(4 * _TILES // 3 // self._tiles, 1))
+        self._terms = offsets(np.arange(channels), np.arange(channels) * shop.width)
+        self._weights = offsets(np.arange(channels) * 9 * shop.width, self._terms[:, 1])
 
     def needs(self, result: Result) -> Needs:
         if result == "dx":
             return self._transposed.needs("y")
-        shop, crew, tiles = self._shop, self._shop.crew(self._groups), len(self._tiles)
-        panels, pixels = len(shop.panels(self._filters)), math.prod(self._pixels)
-        weights = panels * _SPAN**2 * (self._channels + 1) * shop.width
+        shop, panels = self._shop, len(self._shop.panels(self._filters))
+        spectra = _SPAN**2 * (self._channels + 1) * shop.width
+        crew, samples = shop.crew(self._groups), length(self._groups[0])
+        tiles, weights, readers = samples * self._tiles, (crew, panels * spectra), crew
+        made = math.prod(self._made) * shop.width
+        if result == "y" and _by_panel(shop, self._filters, self._channels):
+            crew, samples, readers = shop.workers.count, length(self._rounds[0]), 1
+            tiles, weights = samples * self._tiles, (crew, spectra)
+        elif result == "y":
+            tiles, weights, made = min(tiles, self._block), (1, panels * spectra), panels * made
         return {
-            "weights": (crew if result == "dw" else 1, weights),
+            "weights": weights,
             "taps": (min(shop.workers.count, panels), self._channels * 9 * shop.width),
-            "input": (crew, length(self._groups[0]) * pixels * self._depth),
-            "data": (crew, tiles * self._steps[0]),
-            "products": (crew, tiles * self._steps[1]),
-            "output": (crew, tiles * _TILE**2 * shop.width),
+            "input": (readers, samples * math.prod(self._read) * self._depth),
+            "data": (readers, _SPAN**2 * (tiles + 1) * self._depth),
+            "products": (crew, _SPAN**2 * (tiles + 1) * shop.width),
+            "output": (crew, samples * made),
         }
 
-    def forward(self, x: Array, w: Array, bias: Array | None, y: Array) -> None:
-        self._convolve(x, w.transpose(1, 0, 2), _WEIGHTS, bias, y)
+    @property
+    def _block(self) -> int:
+        return _BLOCK if self._filters * self._channels <= _SMALL_WEIGHTS else _TILES
 
-    def input_gradient(self, dy: Array, w: Array, dx: Array) -> None:
-        self._transposed._convolve(dy, w, _FLIPPED_WEIGHTS, None, dx)
+    def forward(self, x: Array, w: Array, bias: Array | None, y: Array) -> list[Stage]:
+        return self._convolve(x, w.transpose(1, 0, 2), _WEIGHTS, bias, y)
+
+    def input_gradient(self, dy: Array, w: Array, dx: Array) -> list[Stage]:
+        return self._transposed._convolve(dy, w, _FLIPPED_WEIGHTS, None, dx)
 
     @cached_property
     def _transposed(self) -> "Winograd":
@@ -116,93 +132,143 @@ class Winograd:
         return Winograd(self._shop, window, self._samples, self._channels, self._filters)
 
     def _convolve(
-        self, x: Array, weights: Array, matrix: Matrix, bias: Array | None, y: Array
-    ) -> None:
+        self, x: Array, weights: Array, matrix: Coefficients, bias: Array | None, y: Array
+    ) -> list[Stage]:
         """`weights` are [input channel, output channel, tap]."""
         shop, groups, panels = self._shop, self._groups, self._shop.panels(self._filters)
-        spectra = self._weight_spectra(0)
 
-        def pack(worker: int, index: int) -> None:
-            taps = shop.scratch("taps", worker, self._channels, 9, shop.width)
-            transpose(weights[:, panels[index]], filled(taps, panels[index]))
-            transform(matrix, _square(taps[0]), _square(spectra[index, :, 0]), self._weights)
+        def pack(script: Script, panel: slice, spectra: Array) -> None:
+            taps = shop.scratch("taps", script.worker, self._channels, 9, shop.width)
+            script.transpose(weights[:, panel], script.filled(taps, panel))
+            script.transform(matrix, _square(taps[0]), _square(spectra[:, 0]), self._weights)
 
-        def work(worker: int, task: int) -> None:
-            group = groups[task]
-            data, count = self._data_spectra(x[group], worker, task == worker)
-            products, planes = self._result_scratch(worker, length(group))
-            for panel, factors in zip(panels, spectra, strict=True):
-                multiply(data, factors, products, self._tiles[:count], self._terms, shop.zeros)
-                transform(_RESULT, _square(products), planes[0], self._outputs[:count])
-                for rows, plane in _paired(y[group, panel], self._window.narrow, planes):
-                    transpose(plane, rows)
+        def finish(script: Script, planes: Array, group: slice, panel: slice) -> None:
             if bias is not None:
-                y[group] += bias[:, None]
+                script.copy(bias[panel], planes[..., : length(panel)], add=True)
+            for rows, plane in _paired(y[group, panel], self._window.narrow, planes):
+                script.transpose(plane, rows)
 
-        shop.workers.run(len(panels), pack)
-        shop.workers.run(len(groups), work)
+        def by_sample(script: Script, task: int) -> None:
+            group, worker = groups[task], script.worker
+            pixels = shop.scratch("input", worker, length(group), *self._read, self._depth)
+            self._lay_out(script, x[group], pixels, task == worker)
+            planes = shop.scratch(
+                "output", worker, len(panels), len(pixels), *self._made, shop.width
+            )
+            for block in cut(len(pixels) * self._tiles, self._block):
+                data = self._spectra("data", worker, length(block), self._depth)
+                self._transform_data(script, pixels, block, data)
+                for spectra, plane in zip(
+                    self._weight_spectra(0, len(panels)), planes, strict=True
+                ):
+                    self._multiply(script, data, spectra, block, plane)
+            for panel, plane in zip(panels, planes, strict=True):
+                finish(script, plane, group, panel)
 
-    def weight_gradient(self, x: Array, dy: Array, dw: Array) -> None:
+        def by_panel(group: slice) -> list[Stage]:
+            pixels = shop.scratch("input", 0, length(group), *self._read, self._depth)
+            every = slice(0, len(pixels) * self._tiles)
+            data = self._spectra("data", 0, every.stop, self._depth)
+
+            def read(script: Script, n: int) -> None:
+                self._lay_out(script, x[group][n, None], pixels[n, None], True)
+                tiles = slice(n * self._tiles, (n + 1) * self._tiles)
+                self._transform_data(script, pixels, tiles, data[:, tiles])
+
+            def make(script: Script, index: int) -> None:
+                [spectra] = self._weight_spectra(script.worker, 1)
+                planes = shop.scratch("output", script.worker, len(pixels), *self._made, shop.width)
+                pack(script, panels[index], spectra)
+                self._multiply(script, data, spectra, every, planes)
+                finish(script, planes, group, panels[index])
+
+            return [shop.stage(len(pixels), read), shop.stage(len(panels), make)]
+
+        if _by_panel(shop, self._filters, self._channels):
+            return [stage for group in self._rounds for stage in by_panel(group)]
+        whole = self._weight_spectra(0, len(panels))
+        packing = shop.stage(len(panels), lambda script, i: pack(script, panels[i], whole[i]))
+        return [packing, shop.stage(len(groups), by_sample)]
+
+    def weight_gradient(self, x: Array, dy: Array, dw: Array) -> list[Stage]:
         """dg = Gᵀ [Σ (Bᵀ d B) ⊙ (A dy Aᵀ)] G, summed over the tiles."""
         shop, groups, panels = self._shop, self._groups, self._shop.panels(self._filters)
-        totals = [self._weight_spectra(n) for n in range(shop.crew(groups))]
-        outputs, weights = (table[:, ::-1].copy() for table in (self._outputs, self._weights))
+        totals = [self._weight_spectra(worker, len(panels)) for worker in range(shop.crew(groups))]
 
-        def work(worker: int, task: int) -> None:
-            group, first = groups[task], task == worker
-            data, count = self._data_spectra(x[group], worker, first)
-            factors, planes = self._result_scratch(worker, length(group))
+        def work(script: Script, task: int) -> None:
+            group, worker, first = groups[task], script.worker, task == script.worker
+            pixels = shop.scratch("input", worker, length(group), *self._read, self._depth)
+            planes = shop.scratch("output", worker, len(pixels), *self._made, shop.width)
+            every = slice(0, count := len(pixels) * self._tiles)
+            data = self._spectra("data", worker, count, self._depth)
+            factors = self._spectra("products", worker, count, shop.width)
+            self._lay_out(script, x[group], pixels, first)
+            self._transform_data(script, pixels, every, data)
             if first and (self._window.narrow % _TILE).any():
-                planes.fill(0)
+                script.clear(planes)
+            tiles = offsets(self._corners(every, planes), np.arange(count) * shop.width)
+            terms = offsets(np.arange(count) * self._depth, tiles[:, 1])
             for panel, sums in zip(panels, totals[worker], strict=True):
-                for rows, plane in _paired(
-                    dy[group, panel], self._window.narrow, filled(planes, panel)
-                ):
-                    transpose(rows, plane)
-                transform(_RESULT_GRADIENT, planes[0], _square(factors), outputs[:count])
+                lanes = script.filled(planes, panel)
+                for rows, plane in _paired(dy[group, panel], self._window.narrow, lanes):
+                    script.transpose(rows, plane)
+                script.transform(_RESULT_GRADIENT, planes[0], _square(factors[:, 0]), tiles)
                 start = shop.zeros if first else None
-                multiply(data, factors, sums, self._terms, self._tiles[:count], start)
+                script.multiply(data, factors, sums, self._terms, terms, start)
 
-        def gather(worker: int, index: int) -> None:
-            taps = shop.scratch("taps", worker, self._channels, 9, shop.width)
-            target = dw.reshape(1, self._filters, -1)[:, panels[index]]
+        def gather(script: Script, index: int) -> None:
+            taps = shop.scratch("taps", script.worker, self._channels, 9, shop.width)
+            rows = taps.reshape(1, -1, shop.width)[..., : length(panels[index])]
+            target, places = dw.reshape(1, self._filters, -1), self._weights[:, ::-1].copy()
             for turn, total in enumerate(totals):
-                transform(_WEIGHT_GRADIENT, _square(total[index, :, 0]), _square(taps[0]), weights)
-                rows = taps.reshape(1, -1, shop.width)[..., : length(panels[index])]
-                transpose(rows, target, add=turn > 0)
+                spectra = _square(total[index, :, 0])
+                script.transform(_WEIGHT_GRADIENT, spectra, _square(taps[0]), places)
+                script.transpose(rows, target[:, panels[index]], add=turn > 0)
 
-        shop.workers.run(len(groups), work)
-        shop.workers.run(len(panels), gather)
+        return [shop.stage(len(groups), work), shop.stage(len(panels), gather)]
 
-    def _weight_spectra(self, worker: int) -> Array:
+    def _weight_spectra(self, worker: int, panels: int) -> Array:
         """[panel, 36, channel, filter], with a spare channel that spreads it over the cache."""
-        shop, sizes = self._shop, (_SPAN**2, self._channels + 1, self._shop.width)
-        return shop.scratch("weights", worker, len(shop.panels(self._filters)), *sizes)
+        sizes = panels, _SPAN**2, self._channels + 1, self._shop.width
+        return self._shop.scratch("weights", worker, *sizes)
 
-    def _data_spectra(self, x: Array, worker: int, first: bool) -> tuple[Array, int]:
-        """The first tile's [36, channel], and how many follow on from it."""
-        shop, (top, left) = self._shop, self._window.before
-        planes = shop.scratch("input", worker, len(x), *self._pixels, self._depth)
-        if first:
-            planes.fill(0)
-        for rows, plane in _paired(x, self._window.wide, planes[:, top:, left:]):
-            transpose(rows, plane)
-        count = len(x) * self._counts[0] * self._counts[1]
-        data = shop.scratch("data", worker, count, self._steps[0])[0, :-LANES].reshape(_SPAN**2, -1)
-        transform(_DATA, planes[0], _square(data), self._inputs[:count])
-        return data, count
+    def _spectra(self, role: str, worker: int, tiles: int, channels: int) -> Array:
+        """[36, tile, channel], likewise."""
+        return self._shop.scratch(role, worker, _SPAN**2, tiles | 1, channels)
 
-    def _result_scratch(self, worker: int, samples: int) -> tuple[Array, Array]:
-        """For one panel: the first tile's [36, filter], and the planes with channels last."""
-        shop, (rows, columns) = self._shop, self._counts
-        products = shop.scratch("products", worker, samples * rows * columns, self._steps[1])
-        planes = shop.scratch("output", worker, samples, _TILE * rows, _TILE * columns, shop.width)
-        return products[0, :-LANES].reshape(_SPAN**2, -1), planes
+    def _corners(self, tiles: slice, planes: Array) -> Array:
+        """Where these tiles start, in planes that are [sample, row, column, channel]."""
+        sample, tile = np.divmod(np.arange(tiles.start, tiles.stop), self._tiles)
+        row, column = np.divmod(tile, self._made[1] // _TILE)
+        return np.ravel_multi_index((sample, row * _TILE, column * _TILE, 0), planes.shape)
+
+    def _lay_out(self, script: Script, x: Array, pixels: Array, clear: bool) -> None:
+        """Copy samples with their channels last, and zeros around them."""
+        top, left = self._window.before
+        if clear:
+            script.clear(pixels)
+        for rows, plane in _paired(x, self._window.wide, pixels[:, top:, left:]):
+            script.transpose(rows, plane)
+
+    def _transform_data(self, script: Script, pixels: Array, tiles: slice, data: Array) -> None:
+        places = offsets(self._corners(tiles, pixels), np.arange(length(tiles)) * self._depth)
+        script.transform(_DATA, pixels[0], _square(data[:, 0]), places)
+
+    def _multiply(
+        self, script: Script, data: Array, weights: Array, tiles: slice, planes: Array
+    ) -> None:
+        """From the spectra of some tiles and of one panel, to those tiles of the result."""
+        shop, numbers = self._shop, np.arange(length(tiles))
+        products = self._spectra("products", script.worker, len(numbers), shop.width)
+        rows = offsets(numbers * self._depth, numbers * shop.width)
+        script.multiply(data, weights, products, rows, self._terms, shop.zeros)
+        places = offsets(rows[:, 1], self._corners(tiles, planes))
+        script.transform(_RESULT, _square(products[:, 0]), planes[0], places)
 
 
 def _square(rows: Array) -> Array:
     """A view of [n², channel] as [n, n, channel]."""
-    side = round(len(rows) ** 0.5)
+    side = math.isqrt(len(rows))
     return rows.reshape(side, side, -1, copy=False)
 
 
