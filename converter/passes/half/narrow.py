@@ -1,5 +1,6 @@
 """Narrowing a model to float16: rules first, then its ranges, then a trial of its rounding."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -20,6 +21,7 @@ from normfold.converter.passes.half.fallback import (
 from normfold.converter.passes.half.front_ends import secure_front_ends
 from normfold.converter.passes.half.layers import absorb_gemm_factors
 from normfold.converter.passes.half.masks import soften_masks
+from normfold.converter.passes.half.measure import sample_runs
 from normfold.converter.passes.half.norms import norm_fault, respell_norm
 from normfold.converter.passes.half.operands import (
     index_arithmetic,
@@ -40,6 +42,7 @@ from normfold.converter.passes.half.rescale import rescale
 from normfold.converter.passes.half.rescale_plan import plan_rescalings
 from normfold.converter.passes.half.rules import phase_faults, rule_faults
 from normfold.converter.passes.half.scales import input_scales
+from normfold.converter.passes.half.scores import score_faults
 from normfold.converter.passes.half.sensitivity import find_reference_sizes
 from normfold.converter.passes.half.spelt_norms import join_spelt_norms
 from normfold.converter.passes.half.trial import mend_rounding
@@ -93,7 +96,8 @@ def narrow(model: ir.Model, given: Narrowing) -> HalfReport:
             peaks, report.warnings = estimated_peaks(model, traced, found, feeds)
     else:
         peaks = measured_peaks(model, traced, given.samples)
-    faults = phase_faults(graph, peaks) | faults
+    usual = _usual_feeds(model, given, None if report.from_norms_alone else probes)
+    faults = phase_faults(graph, peaks) | score_faults(model, peaks, usual) | faults
     untouchable = exact.union(faults)
     faults = _repair_ranges(traced, peaks, given.clues.statistics, untouchable, report) | faults
     del traced  # It holds the float32 weights, which casting frees one by one.
@@ -110,6 +114,13 @@ def narrow(model: ir.Model, given: Narrowing) -> HalfReport:
     report.repairs += _describe(graph, {n: why for n, why in faults.items() if n in wide})
     report.repairs += fit_and_cast(model, wide | exact, interface)
     return report
+
+
+def _usual_feeds(model: ir.Model, given: Narrowing, probes: Probes | None) -> Iterator[Feeds]:
+    if given.samples is not None:
+        yield from (batch.feeds for batch in sample_runs(model, given.samples, most=1))
+    elif probes is not None and probes.noise:
+        yield from map(probes.draw, itertools.count())
 
 
 def _range_probes(probes: Probes, given: Narrowing, operations: int) -> Iterator[Feeds]:

@@ -84,6 +84,29 @@ def test_a_front_end_is_found_in_a_branch():
     assert half_error(source, half, {"x": 255 * noise(4, 64)}) < 3e-3
 
 
+@pytest.mark.parametrize(("offset", "half_products"), [(0, 4), (40, 1)])
+def test_large_attention_scores_keep_their_differences(offset, half_products):
+    """Tokens that are all alike, as in the samples, hide any error in the weights."""
+    source = model(
+        """(float[8,64] x) => (float[8,64] y) {
+            a = MatMul(x, w)  q = Add(a, offset)
+            b = MatMul(x, v)  c = Add(b, offset)  k = Transpose(c)
+            product = MatMul(q, k)  scaled = Div(product, root)  s = Add(scaled, causal)
+            p = Softmax(s)  y = MatMul(p, x)
+        }""",
+        w=weights(64, 64),
+        v=weights(64, 64, gain=0.03)[::-1],
+        offset=np.linspace(0.5, 1.5, 64) * offset,
+        root=8.0,
+        causal=np.triu(np.full((8, 8), -1e9), 1),
+    )
+
+    half, _ = narrowed(source, {"x": noise(1, 64).repeat(8, axis=0)})
+
+    assert half_error(source, half, {"x": noise(8, 64, seed=1)}) < 3e-3
+    assert op_types(half, ir.DataType.FLOAT16).count("MatMul") == half_products
+
+
 def test_a_window_cut_from_a_running_sum_keeps_its_precision():
     source = model(
         """(float[1,4000] x) => (float[1,3996] y) {
