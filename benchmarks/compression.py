@@ -6,7 +6,8 @@ ZOO is a folder that fixtures/make_zoo.py wrote, whose two ResNets are trained. 
 the repository EliSchwartz/imagenet-sample-images: one photograph a class, in order. Every eighth
 calibrates, and the other 875 score. Each saved package is read back, and its weights are expanded
 and run in float32 on ONNX Runtime. `loss` is the measure of docs/compression.md: first as the
-conversion reported it, and then on the 875. Seconds are of the CPU, without the check.
+conversion reported it, and then on the 875. Seconds are of one thread, for the whole
+conversion but its check; set OMP_NUM_THREADS=1 for NumPy.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import onnxruntime as ort
 from PIL import Image
 
 import normfold
+from normfold.runtime.engines import ort as engine
 from normfold.runtime.engines.emulation import widen
 from normfold.runtime.formats.coreml import apple
 from normfold.runtime.formats.table import read_model
@@ -115,6 +117,9 @@ def main():
     parser.add_argument("--only", action="append", help="rows whose title has this text")
     parser.add_argument("--keep", type=Path, help="a folder for the packages")
     arguments = parser.parse_args()
+    usual = engine.session_options
+    engine.session_options = lambda optimise, threads=0: usual(optimise=optimise, threads=1)
+    apple.coremltools()
     pixels = read_photos(arguments.photos)
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)

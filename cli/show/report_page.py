@@ -6,11 +6,13 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from normfold.cli.show.compression import loss_lines
 from normfold.cli.show.faults import describe_fault
 from normfold.cli.show.parity import agreement, answers, divergence_lines, headline, number
 from normfold.cli.show.report_charts import error_chart, range_chart
 from normfold.cli.show.terminal import count, printable
 from normfold.converter.parity.results import Parity
+from normfold.converter.passes.compress.report import recorded_losses
 from normfold.converter.pipeline.reports import recorded_changes
 from normfold.runtime.base.files import staged
 from normfold.runtime.formats.table import read_model
@@ -90,6 +92,9 @@ def _findings(parity: Parity) -> Iterator[str]:
 
 def _changes(candidate: Path) -> Iterator[str]:
     model = read_model(candidate)
+    if (losses := recorded_losses(model)) is not None:
+        lines = "".join(f"<p>{_text(line)}</p>" for line in loss_lines(*losses))
+        yield f'<h2>Loss when it was compressed</h2><div id="losses">{lines}</div>'
     yield "<h2>Folded and repaired</h2>"
     if (changes := recorded_changes(model)) is None:
         left = sum(node.op_type == "BatchNormalization" for node in model.graph.all_nodes())

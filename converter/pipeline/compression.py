@@ -29,7 +29,7 @@ from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.translation.check import check_translation
 from normfold.converter.passes.compress.calibration import Calibration, Made, calibrate
 from normfold.converter.passes.compress.compress import compress
-from normfold.converter.passes.compress.report import CompressionReport, LayerWidth
+from normfold.converter.passes.compress.report import CompressionReport, LayerWidth, record_losses
 from normfold.converter.passes.half.casts import fit_and_cast
 from normfold.converter.passes.half.operands import index_arithmetic, why_not_half, with_inner_nodes
 from normfold.converter.passes.interface.metadata import strip_export_traces
@@ -46,6 +46,7 @@ from normfold.runtime.graph.packed import count_packed, forget_packed
 from normfold.runtime.graph.shape_limits import trial_shapes
 from normfold.runtime.samples.options import ImageOptions
 
+_LOSS_BYTES = 200  # For the record of one output's loss.
 _ANSWERS = ("failed", "unproved", "passed")
 
 
@@ -59,6 +60,12 @@ class Compressed:
     losses: list[OutputLoss]
     samples: int
     made_samples: bool
+
+    @property
+    def ruin(self) -> OutputLoss | None:
+        """The worst loss that is above its limit."""
+        ruined = (loss for loss in self.losses if not loss.passed)
+        return max(ruined, key=lambda loss: loss.loss, default=None)
 
     def report(self, size: int) -> CompressionReport:
         bits = 8 * size / max(sum(layer.weights for layer in self.layers), 1)
@@ -109,6 +116,7 @@ def compress_as_asked(
     make_names_unique(model)
     before = _snapshot(model)
     packing = output.target.packing(asked, settings.app)
+    reserve += _LOSS_BYTES * len(model.graph.outputs)
     layers = compress(
         model, asked, calibration, packing, output.half, lambda m: _file_size(m, output) + reserve
     )
@@ -116,6 +124,7 @@ def compress_as_asked(
     limits = resolve_tolerances(settings.tolerance, output_specs(model))
     losses = measure_loss(before, model, calibration.held_out, limits)
     count = sum(batch.count for batch in calibration.held_out)
+    record_losses(model, losses, count, calibration.made)
     return Compressed(before, _snapshot(model), layers, losses, count, calibration.made)
 
 
@@ -167,11 +176,10 @@ def compare_compressed(
         parity.questions["translation"] = folded.answer
         parity.reasons["translation"] = f"before compression, {folded.reason}"
         parity = replace(parity, layers=folded.layers, first_divergence=folded.first_divergence)
-    if ruined := [loss for loss in compressed.losses if not loss.passed]:
+    if compressed.ruin is not None:
         parity.questions["precision"] = "failed"
         parity.reasons["precision"] = (
-            f"by compression, {max(ruined, key=lambda loss: loss.loss)}; compress less, or "
-            "accept the loss with --tolerance"
+            f"by compression, {compressed.ruin}; compress less, or accept the loss with --tolerance"
         )
     answers = set(parity.questions.values())
     passed = answers == {"passed"} if c.strict else "failed" not in answers

@@ -52,7 +52,8 @@ def prepare(model: ir.Model, output: Output) -> list[str]:
     if not output.target.takes_options:
         suppress_in_graph(model)
     notes = [] if output.target.takes_options else expose_state(model)
-    notes += respell_quantised(model) if output.target.for_apps else []
+    if output.target.for_apps or output.settings.bits or output.settings.max_size:
+        notes += respell_quantised(model)
     notes += output.target.prepare(model, output.settings.app)
     return notes + settle_packed(model, output)
 
@@ -78,6 +79,8 @@ def transform_and_write(
         report, warnings = finish(attempt)
         if not most or report.size <= most:
             report.compression = compressed.report(report.size)
+            if compressed.ruin is not None and not output.settings.check:
+                warnings.append(f"Compression may have ruined {output.path}: {compressed.ruin}.")
             return report, warnings, compressed
         reserve = 2 * reserve + report.size - most + _RESERVE_STEP
         for part in list(draft.parent.iterdir()):

@@ -191,6 +191,9 @@ def test_a_ruined_model_is_not_written(tmp_path, cli):
     result = cli(*words, "--bits", 3)
     assert result.exit_code == 1 and not (tmp_path / "o.onnx").exists()
     assert "by compression, 'y' loses" in result.stdout and "Translation: passed" in result.stdout
+    assert "may have ruined" in cli(*words, "--bits", 3, "--no-check").stderr
+    cli("verify", tmp_path / "m.onnx", tmp_path / "o.onnx", "--report", tmp_path / "r.html")
+    assert "ABOVE the limit of 0.6" in (tmp_path / "r.html").read_text()
     result = cli(*words, "--bits", 3, "--tolerance", 2, "--json")
     found = result.json["outputs"][0]["compression"]
     feeds = {"x": noise(500, 96, seed=3)}
