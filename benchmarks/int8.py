@@ -26,7 +26,7 @@ from PIL import Image
 import normfold
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-TURNS = 100
+TURNS = 40
 
 
 def photograph(path):
@@ -50,14 +50,16 @@ def write_files(source, folder, samples, args):
     def ours(**flags):
         return lambda path: normfold.convert(source, path, check=False, **flags)
 
-    def peer(path):
+    def peer(kind):
         folded = folder / f"{source.stem}.0.onnx"
-        quantization.quantize_static(folded, path, Reader(samples), per_channel=True)
+        options = {"per_channel": True, "activation_type": quantization.QuantType[kind]}
+        return lambda path: quantization.quantize_static(folded, path, Reader(samples), **options)
 
     fitted = ours(int8=True, inputs={"x": samples})
     rows = [
         ("float32", ".onnx", ours(), True),
-        ("ONNX Runtime's quantiser", ".onnx", peer, True),
+        ("ONNX Runtime's quantiser", ".onnx", peer("QInt8"), True),
+        ("the same, with unsigned activations", ".onnx", peer("QUInt8"), True),
         ("--int8", ".onnx", fitted, True),
         ("--int8, no samples", ".onnx", ours(int8=True), args.made),
         ("--int8, Core ML", ".mlpackage", fitted, args.packages),
