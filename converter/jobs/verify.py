@@ -19,7 +19,7 @@ from normfold.converter.parity.interfaces import match_interfaces
 from normfold.converter.parity.recorded import replay
 from normfold.converter.parity.results import Finding, Parity
 from normfold.converter.parity.streams import read_inputs
-from normfold.converter.pipeline.decompress.verdict import with_compression_named
+from normfold.converter.pipeline.decompress.verdict import check_allowing_for_compression
 from normfold.converter.pipeline.detectors import like_candidate
 from normfold.converter.pipeline.pins import pin_as_recorded
 from normfold.converter.pipeline.results import results_as_recorded
@@ -107,4 +107,4 @@ def verify(
         names,
         strict,
     )
-    return with_compression_named(comparison, compare(comparison))
+    return compare(comparison, check_allowing_for_compression)

@@ -1,5 +1,6 @@
 """The verdict on a candidate: three questions, each passed, failed or unproved."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from normfold.converter.parity.comparison import Comparison, Subject
@@ -18,12 +19,14 @@ _OPAQUE = Finding(
 )
 
 
-def compare(c: Comparison) -> Parity:
+def compare(
+    c: Comparison, translate: Callable[[Comparison, Finding], Finding] = check_translation
+) -> Parity:
     c, notes = with_float_arithmetic(c)
     whole, c = c.candidate, pair_by_value(before_suppression(c))
     precision = check_detections(c, whole.session, check_precision(c))
     opaque = opaque_contents(c.candidate.model) is not None
-    translation = _OPAQUE if opaque else check_translation(c, precision)
+    translation = _OPAQUE if opaque else translate(c, precision)
     interface = check_stage(c, check_interface(c, translation))
     parity = verdict(interface, translation, precision, whole, c.strict)
     parity.notes.extend(notes)

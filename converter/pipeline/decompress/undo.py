@@ -1,8 +1,9 @@
 """Putting the source's numbers back wherever a file holds a compression of them."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from normfold.converter.pipeline.decompress.rounding import (
 )
 from normfold.converter.pipeline.decompress.stored import StoredArray, stored_arrays, stored_numbers
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph import lineage
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.linear import Linear
 from normfold.runtime.graph.ops import LINEAR
@@ -41,9 +43,19 @@ class Restored:
     how: Compressing
     fitted: bool
     numbers: Array
+    gain: Array
+    """The factor on the original's bias."""
+
+    @property
+    def error(self) -> float:
+        size = np.linalg.norm(self.numbers) or 1
+        return float(np.linalg.norm(self.stored.matrix - self.numbers) / size)
 
 
-def find_compressed(graph: ir.Graph, originals: Sequence[StoredArray]) -> list[Restored]:
+def find_compressed(
+    graph: ir.Graph, originals: Sequence[StoredArray], factors: Mapping[str, Array]
+) -> list[Restored]:
+    """`factors` are those that the file says it has put on its tensors' channels."""
     by_shape = defaultdict(list)
     for original in originals:
         by_shape[original.matrix.shape].append(original)
@@ -51,7 +63,8 @@ def find_compressed(graph: ir.Graph, originals: Sequence[StoredArray]) -> list[R
     for stored in stored_arrays(graph):
         options = sorted(by_shape[stored.matrix.shape], key=lambda x: -_likeness(stored, x))
         if not any(is_same(stored.matrix, x.matrix) for x in options):
-            found += filter(None, [next(_explanations(stored, options[:_TRIED]), None)])
+            explanations = _explanations(stored, options[:_TRIED], factors)
+            found += filter(None, [next(explanations, None)])
     shown = any(each.how.levels or each.how.pruned for each in found)
     return found if shown else []
 
@@ -68,11 +81,29 @@ def _likeness(a: StoredArray, b: StoredArray) -> float:
     return by_row + 1 / (1 + float(distance))
 
 
-def _explanations(stored: StoredArray, options: Sequence[StoredArray]) -> Iterator[Restored]:
+def _equalising(layer: Linear | None, factors: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The factors on a layer's bias, and on its matrix."""
+    ones = np.ones(1, np.float32)
+    if layer is None:
+        return ones, ones
+    taken, given = (factors.get(str(v.name), ones) for v in (layer.x, layer.node.outputs[0]))
+    if taken.size not in (1, layer.inputs) or given.size not in (1, layer.outputs):
+        return ones, ones
+    taken, given = np.resize(taken, layer.inputs), np.resize(given, layer.outputs)
+    ratios = given.reshape(layer.groups, -1, 1) / taken.reshape(layer.groups, 1, -1)
+    taps = math.prod(layer.shape[2:])
+    return given, np.repeat(ratios.reshape(layer.outputs, -1).astype(np.float32), taps, axis=1)
+
+
+def _explanations(
+    stored: StoredArray, options: Sequence[StoredArray], factors: Mapping[str, Array]
+) -> Iterator[Restored]:
+    gain, ratios = _equalising(stored.layer, factors)
     for levels in itertools.chain(stored.grids(), [None]):
         for original in options:
-            if (how := explain(stored.matrix, levels, original.matrix)) is not None:
-                yield Restored(stored, original, how, False, original.matrix)
+            numbers = original.matrix * ratios
+            if (how := explain(stored.matrix, levels, numbers)) is not None:
+                yield Restored(stored, original, how, False, numbers, gain)
     if (layer := stored.layer) is None:
         return
     for levels in stored.grids():
@@ -80,7 +111,7 @@ def _explanations(stored: StoredArray, options: Sequence[StoredArray]) -> Iterat
             inputs = layer.inputs // layer.groups
             numbers = rescaled_to_fit(stored.matrix, original.matrix, layer.groups, inputs)
             if (how := explain(stored.matrix, levels, numbers)) is not None:
-                yield Restored(stored, original, how, True, numbers)
+                yield Restored(stored, original, how, True, numbers, gain)
 
 
 def restore_biases(restored: Sequence[Restored], sizes: dict[ir.Node, float]) -> None:
@@ -96,6 +127,7 @@ def restore_biases(restored: Sequence[Restored], sizes: dict[ir.Node, float]) ->
         site, ours, theirs = bias_site(layer), _bias(layer), _bias(original)
         if site is None or operand(*site) is None or ours is None or theirs is None:
             continue
+        theirs = theirs * each.gain
         step = 0.0 if (q := read_quantised(operand(*site))) is None else np.abs(q.scale)
         moved = np.abs(ours - theirs) > step + 2.0**-10 * np.abs(theirs)
         room = np.linalg.norm(each.stored.matrix - each.numbers, axis=1) * sizes[layer.node]
@@ -122,16 +154,19 @@ def _bias(layer: Linear) -> Array | None:
     )
 
 
-def lift_activations(graph: ir.Graph, source: ir.Graph) -> int:
+def lift_activations(model: ir.Model, source: ir.Graph) -> int:
     """Take the rounding off activations, and say off how many.
 
     A quantiser may have left out a ReLU or a Clip, whose work the ends of its grid then do.
     """
     makers = {value.name: node for node in source.all_nodes() for value in node.outputs}
-    found = rounded_activations(graph)
+    found, known = rounded_activations(model.graph), {*makers, *(lineage.recorded(model) or ())}
     kept = any(op(maker(each.quantiser.inputs[0])) in ("Clip", "Relu") for each in found)
     for each in found:
-        each.lift(*_bounds_left_out(each, makers, kept))
+        x, name = each.quantiser.inputs[0], each.dequantisers[0].outputs[0].name
+        each.lift(*(bounds := _bounds_left_out(each, makers, kept)))
+        if x is not None and x.producer() and not bounds and len(each.codes) == 1:
+            x.name = name if name in known and x.name not in known else x.name  # Names pair them.
     return len(found)
 
 

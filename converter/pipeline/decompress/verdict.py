@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from normfold.converter.parity.compare import compare
 from normfold.converter.parity.comparison import Comparison, Subject
-from normfold.converter.parity.results import Divergence, Parity
+from normfold.converter.parity.results import Divergence, Finding
+from normfold.converter.parity.translation.check import check_translation
 from normfold.converter.parity.translation.inputs import Inputs
 from normfold.converter.passes.canonical.canonicalise import canonicalise
 from normfold.converter.passes.canonical.qlinear import respell_quantised
@@ -28,19 +28,24 @@ from normfold.converter.pipeline.decompress.undo import (
     restore_biases,
 )
 from normfold.runtime.base.errors import NormfoldError
+from normfold.runtime.base.types import Array
 from normfold.runtime.engines.ort import exact_runner
 from normfold.runtime.engines.session import session_of
+from normfold.runtime.graph import lineage
 from normfold.runtime.graph.dtypes import TO_FLOAT32, retype
 from normfold.runtime.graph.dynamic_quantisation import is_dynamically_quantised
 from normfold.runtime.graph.edits import make_names_unique
+from normfold.runtime.graph.ops import LINEAR
 from normfold.runtime.graph.quantised import dequantise_table
 from normfold.runtime.graph.respelling import CONTRIB, respell_all
 from normfold.runtime.graph.rounded_activations import rounded_activations
 from normfold.runtime.graph.source_names import remember_names, source_name
-from normfold.runtime.graph.values import op
+from normfold.runtime.graph.values import op, weights
 
 _FITTED = 0.03  # The tolerance where factors were fitted to rounded weights, and so are not exact.
 _TELLING = 1024  # Fewer weights may not use all the values that they could.
+_GROSS = 3e-3  # Of a matrix. No 16-bit float rounds so coarsely.
+_OF_QUANTISERS = ("Dequantize", "Quantize", "QLinear", "NBits")
 _PIXELS = 255.0
 _ADVICE = (
     "To judge the loss, score both with `normfold evaluate`, or give --inputs and the --tolerance "
@@ -53,6 +58,10 @@ class _Undone:
     model: ir.Model
     arrays: list[Restored]
     activations: str | None
+
+    @property
+    def is_gross(self) -> bool:
+        return bool(self.activations) or any(each.error > _GROSS for each in self.arrays)
 
     def __str__(self) -> str:
         counted = [each for each in self.arrays if 0 < (each.how.levels or 0) <= 256]
@@ -68,59 +77,53 @@ class _Undone:
         return " and ".join(clauses + list(filter(None, [self.activations])))
 
 
-def with_compression_named(c: Comparison, parity: Parity) -> Parity:
-    """`parity` is the verdict on `c`. With a tolerance, the user accepts a loss that precision
-    is left to judge."""
-    if parity.questions["translation"] != "failed":
-        return parity
-    try:
-        with np.errstate(all="ignore"):
-            if (undone := _undo(c)) is None or not str(undone):
-                return parity
-        fitted = any(each.fitted for each in undone.arrays)
-        run = exact_runner(undone.model)
-        session = session_of(c.candidate.model, lambda feeds: run(as_single(feeds)), parity.engine)
-        candidate = Subject(undone.model, session)
-        limits = {"": _FITTED} if fitted else {}
-        again = compare(replace(c, candidate=candidate, tolerances=limits, layers=False))
-    except NormfoldError:
-        return parity
-    answer, reason = again.questions["translation"], again.reasons["translation"]
-    reason += f", to within {_FITTED:.0%}" if fitted and answer == "passed" else ""
-    notes, layers, first = list(parity.notes), parity.layers, None
-    if answer == "failed":
-        notes.append(f"The candidate's {undone}, but that does not explain this difference.")
-        layers, first = again.layers, again.first_divergence
-    elif c.tolerances:
-        reason, layers = f"with its compression undone, {reason}", []
-    else:
-        first = _first_difference(undone, parity.first_divergence)
-        answer, reason = "failed", f"the candidate is compressed; with that undone, {reason}"
-        notes.append(_ADVICE)
-    questions = parity.questions | {
-        "interface": again.questions["interface"],
-        "translation": answer,
-    }
-    reasons = parity.reasons | {"interface": again.reasons["interface"], "translation": reason}
-    answers = set(questions.values())
-    return replace(
-        parity,
-        passed=answers == {"passed"} if c.strict else "failed" not in answers,
-        notes=notes,
-        layers=layers,
-        first_divergence=first,
-        questions=questions,
-        reasons=reasons,
-    )
+def check_allowing_for_compression(c: Comparison, precision: Finding) -> Finding:
+    """The translation question. With a tolerance the user accepts a loss, which precision judges.
+
+    A file that is plainly compressed is undone first, since each of its pieces would differ, and
+    be widened in vain.
+    """
+    early = not c.layers and _looks_compressed(c.candidate.model)
+    undone, found = _undo(c) if early else None, None
+    if undone is None or not undone.is_gross:
+        if (found := check_translation(c, precision)).answer != "failed":
+            return found
+        if (undone := undone if early else _undo(c)) is None:
+            return found
+
+    fitted, limits = any(each.fitted for each in undone.arrays), dict(c.tolerances)
+    if fitted:
+        limits = {name: max(limit, _FITTED) for name, limit in ({"": 0.0} | limits).items()}
+    run = exact_runner(undone.model)
+    session = session_of(c.candidate.model, lambda feeds: run(as_single(feeds)), "")
+    restored = replace(c, candidate=Subject(undone.model, session), tolerances=limits, layers=False)
+    again = check_translation(restored, Finding("passed", ""))
+    if again.answer == "failed":
+        note = f"The candidate's {undone}, but that does not explain this difference."
+        return replace(again, notes=[*again.notes, note])
+    reason = again.reason + f", to within {_FITTED:.0%}" * (fitted and again.answer == "passed")
+    layers = found.layers if found is not None and c.layers else []
+    if c.tolerances:
+        return replace(again, reason=f"with its compression undone, {reason}", layers=layers)
+    reason = f"the candidate is compressed; with that undone, {reason}"
+    first = _first_difference(undone, c.reference.model)
+    return Finding("failed", reason, notes=[_ADVICE], layers=layers, first_divergence=first)
 
 
-def _first_difference(undone: _Undone, found: Divergence | None) -> Divergence:
-    detail = f"its {undone}"
-    if found is not None:
-        return replace(found, cause="compression", detail=detail)
-    node = undone.arrays[0].original.node if undone.arrays else undone.model.graph[0]
+def _looks_compressed(model: ir.Model) -> bool:
+    if any(word in node.op_type for node in model.graph.all_nodes() for word in _OF_QUANTISERS):
+        return True
+    large = (t for t in weights(model) if t.size >= _TELLING and t.dtype.is_floating_point())
+    starts = (tensor.numpy().flat[:_TELLING] for tensor in large)
+    return any(1 < len(np.unique(start)) < 0.7 * _TELLING for start in starts)
+
+
+def _first_difference(undone: _Undone, source: ir.Model) -> Divergence:
+    nodes = [each.original.node for each in undone.arrays]
+    node = next(iter(nodes or [n for n in source.graph if op(n) in LINEAR] or source.graph))
     name, tensor = source_name(node), source_name(node.outputs[0])
-    return Divergence(name, node.op_type, tensor, [name], "compression", detail, math.nan)
+    error = undone.arrays[0].error if nodes else math.nan
+    return Divergence(name, node.op_type, tensor, [name], "compression", f"its {undone}", error)
 
 
 def _plain(model: ir.Model) -> ir.Model:
@@ -139,17 +142,26 @@ def _plain(model: ir.Model) -> ir.Model:
 
 
 def _undo(c: Comparison) -> _Undone | None:
+    try:
+        with np.errstate(all="ignore"):
+            undone = _restore(c)
+    except (NormfoldError, ValueError):  # A record that is not about this source.
+        return None
+    return undone if undone is not None and str(undone) else None
+
+
+def _restore(c: Comparison) -> _Undone | None:
     source, model, activations = _plain(c.reference.model), _plain(c.candidate.model), None
-    if is_dynamically_quantised(c.candidate.model):
+    if is_dynamically_quantised(c.candidate.model) > is_dynamically_quantised(c.reference.model):
         activations = "activations are rounded as it runs"
-    if not rounded_activations(source.graph) and lift_activations(model.graph, source.graph):
+    if not rounded_activations(source.graph) and lift_activations(model, source.graph):
         activations = "activations are rounded to fixed grids"
     fold(folded := source.clone(), keep_norms=False)
     originals = stored_arrays(source.graph) + stored_arrays(folded.graph)
-    arrays = find_compressed(model.graph, originals)
+    arrays = find_compressed(model.graph, originals, _recorded_factors(model, folded))
     if activations is None and any(each.fitted for each in arrays):
         fold(model, keep_norms=False)  # A palette's scales may stand behind its layer.
-        arrays = find_compressed(model.graph, originals)
+        arrays = find_compressed(model.graph, originals, _recorded_factors(model, folded))
     if not (arrays or activations):
         return None
     make_names_unique(model)
@@ -158,6 +170,14 @@ def _undo(c: Comparison) -> _Undone | None:
         each.stored.write(each.numbers)
     make_names_unique(model)
     return _Undone(model, arrays, activations)
+
+
+def _recorded_factors(model: ir.Model, folded: ir.Model) -> dict[str, Array]:
+    """What equalising and narrowing have put on the tensors of one of our files, after folding."""
+    lineage.record(folded)
+    before = {link.source: link.scale for link in (lineage.recorded(folded) or {}).values()}
+    links = lineage.recorded(model) or {}
+    return {name: np.ravel(x.scale / before.get(x.source, 1)) for name, x in links.items()}
 
 
 def _input_sizes(c: Comparison, model: ir.Model, arrays: list[Restored]) -> dict[ir.Node, float]:
