@@ -6,7 +6,7 @@ in the candidate still shows in the outputs.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,6 +34,8 @@ _NOT_REAL = ops.SIZE_READERS | {"DynamicQuantizeLinear", "IsInf", "IsNaN", "Quan
 _MOST_STAGES = 8  # Choices that can be paired only once earlier ones have been followed.
 _PEAK_MARGIN = 10  # Single numbers are this much further off than the norm, as at a mask's edges.
 _THRESHOLD_ROUNDING = 2.0**-8  # A constant threshold, stored as bfloat16 at worst.
+_SIGNALS = 4  # As in the measure, an offset counts only up to so many times the signal on it.
+_LEAST_FOR_SIGNAL = 4
 # Each run's noise and common shift, as shares of the limit. A rounded threshold acts as a shift.
 _NUDGES = [(1 / 2, 0.0)] * 12 + [(1 / 8, 0.0), (1 / 32, 0.0)] * 4 + [(0, 1 / 4), (0, -1 / 4)]
 
@@ -98,10 +100,13 @@ class Choices:
 
     `outputs` are those that depend on a choice, and `lists` those in which a choice may change
     the order or number of rows.
+
+    A model that is itself in question is given some `usual` feeds. Its nudges then stay small
+    beside what those make its operands vary by, or a dead layer would make a tie of every choice.
     """
 
-    def __init__(self, model: ir.Model, rounding: bool) -> None:
-        self._model, self._rounding = model, rounding
+    def __init__(self, model: ir.Model, rounding: bool, usual: Iterable[Tensors] = ()) -> None:
+        self._model, self._rounding, self._usual = model, rounding, usual
         self._operands = _choosing_operands(model.graph)
         self._varying = [x for x in self._operands if x.threshold is None]
         nodes = list(model.graph) if self._operands else []
@@ -195,12 +200,33 @@ class Choices:
             given = dict(feeds)
             for x in self._varying:
                 own = results[x.name]
-                step = 0.0 if _is_whole(own) else limit
+                step = 0.0 if _is_whole(own) else limit * self._damping.get(x.name, 1.0)
                 usual = _magnitude(own[np.isfinite(own)], parts[x.name], np.mean)
                 given[x.feed("relative")] = np.array(noise * step, own.dtype)
                 given[x.feed("absolute")] = np.array(noise * step * usual, own.dtype)
                 given[x.feed("shift")] = np.array(shift * step * usual, own.dtype)
             yield self._nudgeable(given)
+
+    @cached_property
+    def _damping(self) -> dict[str, float]:
+        """For each operand, the share of its size that is signal."""
+        figures: dict[str, list[tuple[float, ...]]] = {x.name: [] for x in self._varying}
+        for feeds in self._usual:
+            results, parts = {**feeds, **self._plain(feeds)}, self._parts(feeds)
+            for name, rows in figures.items():
+                own = results[name][np.isfinite(results[name])].astype(np.float64)
+                if own.size:
+                    terms = 0.0 if (squares := parts[name].terms) is None else squares.mean()
+                    rows.append((own.size, own.mean(), own.var(), terms))
+        shares = {}
+        for name, rows in figures.items():
+            counts, means, variances, terms = np.reshape(rows, (-1, 4)).T
+            if counts.sum() >= _LEAST_FOR_SIGNAL:
+                mean = np.average(means, weights=counts)
+                variance = np.average(variances + np.square(means - mean), weights=counts)
+                signal = max(_SIGNALS**2 * variance, np.average(terms, weights=counts))
+                shares[name] = min(1.0, math.sqrt(signal / (variance + mean**2 or 1)))
+        return shares
 
     @cached_property
     def _parts(self) -> PartFinder:

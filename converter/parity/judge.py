@@ -49,14 +49,16 @@ class Inside:
 class Judge:
     """What a model's graph says about its outputs. `limit` is how far rounding may move a tensor.
 
-    With `rounding`, the model's own float16 is emulated when it is run.
+    With `rounding`, the model's own float16 is emulated when it is run. `usual` is as in Choices.
     """
 
-    def __init__(self, model: ir.Model, limit: float, rounding: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, limit: float, rounding: bool = False, usual: Iterable[Tensors] = ()
+    ) -> None:
         self.limit = limit
         self.names = [spec.name for spec in output_specs(model)]
         self.parts = PartFinder(model, self.names)
-        self.choices = Choices(model, rounding)
+        self.choices = Choices(model, rounding, usual)
 
     def start(self) -> Scores:
         return Scores({name: Tally(name) for name in self.names})

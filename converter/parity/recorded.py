@@ -21,6 +21,7 @@ from normfold.runtime.samples.array_files import open_arrays
 from normfold.runtime.samples.read import SampleSource
 from normfold.runtime.samples.rows import LazyRows, in_memory
 
+_USUAL = 32  # The most runs that show how far the operands of choices vary.
 _LABELS = ("label", "labels")  # A file of samples often holds them too.
 
 
@@ -37,8 +38,9 @@ def replay(
     """`model` is the session's graph, which tells the outputs' parts and where ties may lie."""
     recorded, runs = _recorded(expected, session, partial), plan_runs(session, samples)
     limit = tolerances.get("", usual_tolerance(half))
+    usual = (runs.batch(index).feeds for index in range(0, len(runs), len(runs) // _USUAL + 1))
     # A detector's graph ends before its suppression, so it does not describe the outputs.
-    judge = None if model is None or session.suppression else Judge(model, limit, rounding=True)
+    judge = None if model is None or session.suppression else Judge(model, limit, True, usual)
     scores, used = Scores({name: Tally(name) for name in recorded}), dict.fromkeys(recorded, 0)
     for index, outputs in enumerate(stream(session, runs, progress)):
         batch, wanted = runs.batch(index), {}

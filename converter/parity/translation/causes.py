@@ -60,7 +60,8 @@ def diagnose(value: ir.Value, runs: Iterable[Pieces]) -> Divergence:
         return Divergence(name, "", name, [name], "different weights", _ANOTHER, local_error)
     evidence.actual = _tensors(pieces.actual, twin)
     for run in itertools.chain([pieces], runs):
-        if value in run.pairs and run.piece(value).sources == piece.sources:
+        alike = value in run.pairs and run.piece(value).sources == piece.sources
+        if alike and run.run.read(value).shape[1:2] == pieces.run.read(value).shape[1:2]:
             evidence.expected.append(_tensors(run.run, run.piece(value)))
             evidence.seen.append(run.run.read(value))
         if sum(math.prod(seen.shape[:1] + seen.shape[2:]) for seen in evidence.seen) >= _ENOUGH:

@@ -15,8 +15,10 @@ from normfold.converter.parity.translation.coverage import Coverage
 from normfold.converter.parity.translation.examiner import CandidateError, Examiner
 from normfold.converter.parity.translation.inputs import Inputs, Stimulus
 from normfold.converter.parity.translation.layers import Layers
-from normfold.converter.parity.translation.pieces import Pieces
+from normfold.converter.parity.translation.pieces import Outcome, Pieces
+from normfold.converter.parity.translation.steps import NodeRun
 from normfold.converter.parity.translation.tables import look_up_all, table_rows
+from normfold.converter.parity.translation.thresholds import moved_threshold
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph.dtypes import uses_half
 from normfold.runtime.graph.interface import format_shape
@@ -71,6 +73,7 @@ class _Check:
         if not generated + samples:
             reason = "no input was found on which the pieces run"
             return Finding("unproved", reason, checked=False, notes=[obstacle] if obstacle else [])
+        self._coverage.unswept += self._inputs.unreached
         if (doubt := self._coverage.doubt()) is not None:
             return Finding("unproved", doubt, checked=self._coverage.outputs_compared)
         inputs = [_count(generated, "generated input")] * bool(generated)
@@ -90,6 +93,11 @@ class _Check:
             theirs = pieces.actual.read(self._examiner.outputs[value].candidate)
             shapes = f"{format_shape(theirs.shape)}, not {format_shape(shape)}"
             return Finding("failed", f"on {where}, the shape of '{value.name}' is {shapes}")
+        if (moved := moved_threshold(pieces)) is not None:
+            value, outcome, ours, other = moved
+            detail = f"its threshold is {other:.4g}, not {ours:.4g}"
+            step, where = pieces.run.makers[value], "numbers near its threshold"
+            return self._probe_failed(pieces, value, step, outcome, detail, where)
         return self._spoilt_row(pieces)
 
     def _failed(self, first: Divergence, where: str, layers: Layers) -> Finding:
@@ -108,17 +116,27 @@ class _Check:
                 self._coverage.swept.add(step.node)
                 outcome, rows = found
                 if not outcome.agrees:
-                    name, nodes = (
-                        label(step.node),
-                        [label(s.node) for s in pieces.run.active(piece)],
-                    )
                     detail = f"its table differs within rows {rows[0]} to {rows[-1]}"
-                    blame = nodes, "different weights", detail, outcome.error
-                    pieces.outcomes[value] = outcome
-                    (layers := Layers()).add(pieces, [value])
-                    first = Divergence(name, step.op, str(value.name), *blame)
-                    return self._failed(first, "some rows of its table", layers)
+                    where = "some rows of its table"
+                    return self._probe_failed(pieces, value, step, outcome, detail, where)
         return None
+
+    def _probe_failed(
+        self,
+        pieces: Pieces,
+        value: ir.Value,
+        step: NodeRun,
+        outcome: Outcome,
+        detail: str,
+        where: str,
+    ) -> Finding:
+        """For a piece that differs on numbers made for one of its steps."""
+        nodes = [label(s.node) for s in pieces.run.active(pieces.piece(value))]
+        blame = nodes, "different weights", detail, outcome.error
+        pieces.outcomes[value] = outcome
+        (layers := Layers()).add(pieces, [value])
+        first = Divergence(label(step.node), step.op, str(value.name), *blame)
+        return self._failed(first, where, layers)
 
     def _diagnosis(self, value: ir.Value, pieces: Pieces) -> Divergence:
         others = itertools.islice(self._inputs.generated(), _MORE_EVIDENCE)

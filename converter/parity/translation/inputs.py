@@ -11,6 +11,7 @@ import onnx_ir as ir
 from normfold.converter.parity.comparison import Comparison
 from normfold.converter.parity.interfaces import in_layout_of
 from normfold.converter.parity.translation.allowance import is_mask
+from normfold.converter.parity.translation.positions import doubtful_lengths
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Tensors
 from normfold.runtime.engines.session import plan_runs
@@ -24,6 +25,8 @@ from normfold.runtime.samples.generated import generate
 
 _MOST_SETTINGS = 16  # Combinations of the values of inputs that may choose an arm.
 _LONG = (512, 16000)  # Samples of sound, which `generate` finds no size for.
+_LONGEST_TEXT = 2048  # Attention over more tokens would outgrow memory.
+_PADDING_ROWS = 2  # Some tables of positions start with these, so that inputs must end sooner.
 _STORED_THROUGH = (*MOVES_DATA, "Cast", "DequantizeLinear")
 
 
@@ -181,6 +184,8 @@ def _switch_values(spec: TensorSpec, uses: _Uses) -> list[float]:
 class Inputs:
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = c = comparison
+        self.unreached: list[ir.Node] = []
+        """The nodes whose tables are in doubt only at a length that is too great to try."""
         self._pairs = c.interfaces.inputs
         self._partners = {spec.name: other.name for spec, other in self._pairs if other}
         self._uses = {spec.name: _Uses() for spec, _ in self._pairs}
@@ -230,6 +235,29 @@ class Inputs:
                 )
             for other_specs in _other_sizes(free, specs):
                 yield from self._of_size(other_specs)
+            yield from self._long(free, specs)
+
+    def _long(self, free: list[TensorSpec], usual: list[TensorSpec]) -> Iterator[Stimulus]:
+        """Inputs long enough to read the rows in which the tables of positions seem to differ."""
+        c, tried = self._comparison, [usual]
+        if all(spec.is_static for spec in free):
+            return
+        for node, length in doubtful_lengths(c.reference.model, c.candidate.model, c.half):
+            for shorter in range(length, max(length - _PADDING_ROWS - 1, 0), -1):
+                if (specs := _resized(free, usual, "long", shorter)) in tried:
+                    break
+                tried.append(specs)
+                if (stimulus := next(self._of_size(specs), None)) is None:
+                    break
+                if length > _LONGEST_TEXT:
+                    self.unreached.append(node)
+                    break
+                try:
+                    c.reference.session.run(stimulus.reference)
+                except NormfoldError:
+                    continue
+                yield stimulus
+                break
 
     def _of_size(self, specs: list[TensorSpec]) -> Iterator[Stimulus]:
         first = {s.name: v[0] for s in specs if (v := _switch_values(s, self._uses[s.name]))}
@@ -325,26 +353,34 @@ class Inputs:
 
 def _other_sizes(free: list[TensorSpec], usual: list[TensorSpec]) -> Iterator[list[TensorSpec]]:
     """One sample for several or several for one; an oblong size; and an odd one."""
-    batches = {spec.shape[0] for spec in free if spec.shape and len(spec.shape) > 1} - {None}
     seen = [usual]
     for change in ("batch", "oblong", "odd"):
-        specs = []
-        for spec, sized in zip(free, usual, strict=True):
-            shape = list(_shape(sized))
-            declared = spec.shape or (None,) * len(shape)
-            axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
-            rows = [a for a in axes if declared[a] in batches or (a == 0 and len(shape) > 1)]
-            others = [axis for axis in axes if axis not in rows]
-            if change == "batch":
-                for axis in rows:
-                    shape[axis] = 3 if shape[axis] == 1 else 1
-            elif others:
-                chosen = others[-1] if change == "oblong" else others[-2:][0]
-                for axis in others:
-                    if axis == chosen or (declared[axis] and declared[axis] == declared[chosen]):
-                        # Most networks that halve their input want a multiple of 32.
-                        shape[axis] += min(shape[axis], 32) if change == "oblong" else 1
-            specs.append(replace(sized, shape=tuple(shape)))
-        if specs not in seen:
+        if (specs := _resized(free, usual, change)) not in seen:
             seen.append(specs)
             yield specs
+
+
+def _resized(
+    free: list[TensorSpec], usual: list[TensorSpec], change: str, length: int = 0
+) -> list[TensorSpec]:
+    """The usual sizes with one change. A "long" input is one sample whose last free size is
+    `length`."""
+    batches = {spec.shape[0] for spec in free if spec.shape and len(spec.shape) > 1} - {None}
+    specs = []
+    for spec, sized in zip(free, usual, strict=True):
+        shape = list(_shape(sized))
+        declared = spec.shape or (None,) * len(shape)
+        axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
+        rows = [a for a in axes if declared[a] in batches or (a == 0 and len(shape) > 1)]
+        others = [axis for axis in axes if axis not in rows]
+        for axis in rows if change in ("batch", "long") else ():
+            shape[axis] = 3 if change == "batch" and shape[axis] == 1 else 1
+        if others and change != "batch":
+            chosen = others[-2:][0] if change == "odd" else others[-1]
+            for axis in others:
+                if axis == chosen or (declared[axis] and declared[axis] == declared[chosen]):
+                    # Most networks that halve their input want a multiple of 32.
+                    step = min(shape[axis], 32) if change == "oblong" else 1
+                    shape[axis] = length or shape[axis] + step
+        specs.append(replace(sized, shape=tuple(shape)))
+    return specs

@@ -92,6 +92,9 @@ def _law(run: Run, value: ir.Value) -> tuple[object, ...]:
     if step.op == "Less" and (drawn := step.inputs[0]) is not None and drawn in run.drawn:
         kind, *numbers = _law(run, drawn)  # A uniform draw below a chance spells Bernoulli.
         return "Bernoulli" if kind == "RandomUniform" else step.op, *numbers
+    if step.op == "Dropout":
+        ratio = run.read(step.inputs[1]) if step.inputs[1] not in run.activations else None
+        return step.op, f"{0.5 if ratio is None else float(ratio.item()):.2g}"
     defaults = {"mean": 0.0, "scale": 1.0, "low": 0.0, "high": 1.0}
     settings = (step.node.attributes.get_float(name, usual) for name, usual in defaults.items())
     return step.op.removesuffix("Like"), *(f"{number:.2g}" for number in settings)
@@ -143,6 +146,13 @@ class Pieces:
 
     def piece(self, value: ir.Value, without: Collection[ir.Value] = ()) -> Piece:
         return self.run.piece(value, self.pairs.keys() - without if without else self.pairs)
+
+    def counterpart(self, value: ir.Value) -> ir.Value | None:
+        """The candidate's tensor for a paired one, or its input for the reference's."""
+        if value in self.pairs:
+            return self.pairs[value].candidate
+        name = self.stimulus.partners.get(str(value.name))
+        return next((other for other in self.actual.program.inputs if other.name == name), None)
 
     def twin(self, piece: Piece) -> Piece:
         """The candidate's steps between the counterparts of a piece's sources and result."""

@@ -17,11 +17,15 @@ _MOST_LOOK_UPS = 4096  # Runs of one piece, where it takes only its own shape.
 def table_rows(run: Run, step: NodeRun) -> int:
     """The rows of the stored table in which a step looks up activations; 0 if it does not."""
     if (
-        step.op != "Gather"
+        step.op not in ("Gather", "GatherND")
         or step.inputs[0] in run.activations
         or step.inputs[1] not in run.activations
     ):
         return 0
+    if step.op == "GatherND":  # Only where it spells a Gather.
+        indices = run.arrays.get(step.inputs[1])
+        if indices is None or indices.shape[-1] > 1 or step.node.attributes.get_int("batch_dims"):
+            return 0
     return int(run.read(step.inputs[0]).shape[step.node.attributes.get_int("axis", 0)])
 
 
@@ -35,7 +39,7 @@ def look_up_all(pieces: Pieces, value: ir.Value, step: NodeRun) -> tuple[Outcome
     assert step.inputs[1] is not None
     sources = pieces.run.piece(step.inputs[1], pieces.pairs).sources
     sources = [step.inputs[1]] if step.inputs[1] in piece.sources else sources
-    if len(sources) != 1 or (twin := _counterpart(pieces, sources[0])) is None:
+    if len(sources) != 1 or (twin := pieces.counterpart(sources[0])) is None:
         return None
     ours, theirs = pieces.run.read(sources[0]), pieces.actual.read(twin)
     if not (is_numeric(theirs) and ours.size and np.array_equal(ours.ravel(), theirs.ravel())):
@@ -45,11 +49,16 @@ def look_up_all(pieces: Pieces, value: ir.Value, step: NodeRun) -> tuple[Outcome
         count = math.prod(shapes[0])
         for start in range(0, rows, count):
             indices: Array = np.minimum(np.arange(start, start + count), rows - 1)
-            outcome = pieces.retry(
-                piece,
-                {sources[0]: indices.reshape(shapes[0]).astype(ours.dtype)},
-                {twin: indices.reshape(shapes[1]).astype(theirs.dtype)},
-            )
+            given = {sources[0]: indices.reshape(shapes[0]).astype(ours.dtype)}
+            taken = {twin: indices.reshape(shapes[1]).astype(theirs.dtype)}
+            try:
+                outcome = pieces.retry(piece, given, taken)
+            except NormfoldError:
+                if not start:
+                    raise
+                # Both ran on the rows before. If the reference still does, its table is longer.
+                pieces.run.replay(piece, given)
+                return Outcome(False, False, 1.0, 0.0), range(start, min(start + count, rows))
             if not outcome.agrees:
                 return outcome, range(start, min(start + count, rows))
         return outcome, range(rows)
@@ -66,10 +75,3 @@ def look_up_all(pieces: Pieces, value: ir.Value, step: NodeRun) -> tuple[Outcome
         return sweep((ours.shape, theirs.shape)) if rows <= _MOST_LOOK_UPS * ours.size else None
     except NormfoldError:
         return None
-
-
-def _counterpart(pieces: Pieces, value: ir.Value) -> ir.Value | None:
-    if value in pieces.pairs:
-        return pieces.pairs[value].candidate
-    name = pieces.stimulus.partners.get(str(value.name))
-    return next((other for other in pieces.actual.program.inputs if other.name == name), None)

@@ -153,3 +153,21 @@ def test_an_id_that_float16_cannot_hold_is_no_tie(tmp_path, body):
     ids = np.arange(2049, 2057, dtype=np.float32)[None]
     assert precision(source, in_float16(source), ids).answer == "failed"
     assert against_recording(source, in_float16(source), ids).answer == "failed"
+
+
+@pytest.mark.parametrize("gain", [0, 1e-4])
+@pytest.mark.parametrize("batch", [1, "n"])
+@pytest.mark.parametrize(
+    ("output", "body"),
+    [
+        ("bool[] y", "p = Sigmoid(h)  y = Greater(p, even)"),
+        ("int64[] y", "p = Softmax(h)  y = ArgMax<axis=1>(p)"),
+    ],
+)
+def test_a_dead_layer_makes_no_ties_against_a_recording(tmp_path, output, body, batch, gain):
+    text = f"(float[{batch},8] x) => ({output}) {{ h = MatMul(x, w)  {body} }}"
+    w, x = weights(8, 3), normal(np.random.default_rng(0), 12, 8)
+    source = saved(tmp_path / "a.onnx", text, w=w, even=0.5)
+    dead = saved(tmp_path / "b.onnx", text, w=-gain * w, even=0.5)
+    assert against_recording(source, dead, x).answer == "failed"
+    assert against_recording(source, in_float16(dead), x).answer == "failed"
