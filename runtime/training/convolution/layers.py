@@ -44,11 +44,8 @@ class FusedConv:
         window = windows.read_geometry(node, x, node.outputs[0], w.shape[2:])
         samples, (filters, channels) = chunks * shape(x)[0], w.shape[:2]
         self._w, self._bias = w.reshape(filters, channels, -1), next(iter(bias), None)
-        self._gradient, self._shop, self._sizes = (
-            gradient,
-            shop,
-            (window, samples, filters, channels),
-        )
+        self._gradient, self._shop = gradient, shop
+        self._sizes = window, samples, filters, channels
 
     def _method(self, result: Result) -> Direct | Winograd:
         method = Winograd if is_faster(self._shop, *self._sizes, result) else Direct

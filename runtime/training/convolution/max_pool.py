@@ -8,6 +8,7 @@ from llvmlite import ir as llvm
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.graph.values import attribute, fixed_shape, operands
+from normfold.runtime.graph.windows import read_window
 from normfold.runtime.layer.kernels.cpu.formulas import INT32, LANES, Traced, call
 from normfold.runtime.layer.kernels.cpu.tracing import INT64, Address, Emitter, Mutable, Whole
 from normfold.runtime.training.convolution.kernels import ARGUMENTS
@@ -24,13 +25,17 @@ _Pair = tuple[int, int]
 
 
 def suits(node: ir.Node, chunks: int) -> bool:
-    sizes, kernel = fixed_shape(node.inputs[0]) or (), attribute(node, "kernel_shape", ())
-    small = math.prod(kernel) <= 25 and max(attribute(node, "strides", [1])) <= 2
-    exact = math.prod(sizes[2:]) <= 1 << 24  # A winner's place in its plane is kept as a float.
-    plain = (
-        len(sizes) == 4 and len(node.outputs) == 1 and node.outputs[0].dtype == ir.DataType.FLOAT
-    )
-    return plain and small and exact and chunks * math.prod(sizes) >= LEAST_POOLED
+    """A winner's place in its plane is kept as a float, which must be exact."""
+    x, (y, *indices) = operands(node)[0], node.outputs
+    sizes, window = fixed_shape(x) or (), read_window(node)
+    if len(sizes) != 4 or indices or y.dtype != ir.DataType.FLOAT or not fixed_shape(y):
+        return False
+    if chunks * math.prod(sizes) < LEAST_POOLED or math.prod(sizes[2:]) > 1 << 24:
+        return False
+    g = read_geometry(node, x, y, window.kernel)
+    # Runtimes disagree on these: a window with nothing in it, and SAME with dilations.
+    vague = (g.after > g.reach).any() or (window.is_same and max(window.dilations) > 1)
+    return not vague and math.prod(window.kernel) <= 25 and max(window.strides) <= 2
 
 
 class FusedPool:
