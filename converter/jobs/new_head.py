@@ -32,6 +32,7 @@ from normfold.runtime.training.regression import LinearFit, fit_classes
 from normfold.runtime.training.tape import shape
 
 _TRIAL_CLASSES, _TRIAL_SAMPLES = 12, 96
+_HOPELESS = 1e6  # A loss that can still be subtracted.
 
 _CLASS_LISTS = ("class_names", "classes", "id2label", "labels", "names")
 """Metadata in which other tools name the classes."""
@@ -97,14 +98,14 @@ class HeadFitting:
                 f"--validation leaves class '{self._names[int(samples.argmin())]}' no sample to "
                 "learn from. Leave it out: a new head is cross-validated anyway."
             )
-        self._preprocessing = settle_preprocessing(job, self._trial_loss)
+        self._preprocessing = settle_preprocessing(job, self._trial_losses)
 
     def _features(self, data: Dataset, indices: Array, progress: Progress | None = None) -> Array:
         model = self._job.working_copy({}, [self.head.features])
         return compute_rows(model, data, indices, self._recipe.batch_size, progress)
 
-    def _trial_loss(self, data: Dataset) -> float:
-        """The cross-validated loss of a head for a few samples of a few classes."""
+    def _trial_losses(self, data: Dataset) -> Array:
+        """The cross-validated losses of a head for a few samples of a few classes."""
         labels, samples = self.labels[self._training], self._training
         classes = np.argsort(-np.bincount(labels), kind="stable")[:_TRIAL_CLASSES]
         groups = [samples[labels == number][: _TRIAL_SAMPLES // len(classes)] for number in classes]
@@ -112,8 +113,8 @@ class HeadFitting:
         try:
             x = self._features(data, np.concatenate(groups))
         except OverflowingError:
-            return math.inf
-        return fit_classes(x, numbers, len(groups), self._recipe.seed).loss
+            return np.full(len(numbers), _HOPELESS)
+        return fit_classes(x, numbers, len(groups), self._recipe.seed).losses
 
     def fit(self, progress: Progress | None) -> HeadReport:
         job, head, labels = self._job, self.head, self.labels

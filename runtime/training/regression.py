@@ -28,15 +28,15 @@ _MOST_STEPS, _REMEMBERED_STEPS, _TOLERANCE = 300, 10, 1e-5
 @dataclass(frozen=True)
 class LinearFit:
     """logits = x·weight + bias. `tested` are the samples that were each classified, as `predicted`,
-    by a head that had not seen them, neither for its weights nor for its penalty. `loss` is
-    their mean cross-entropy."""
+    by a head that had not seen them, neither for its weights nor for its penalty. `losses` has
+    each sample's cross-entropy then, or that of a guess if it was not tested."""
 
     weight: Array
     bias: Array
     penalty: float
     tested: Array
     predicted: Array
-    loss: float
+    losses: Array
 
 
 def fit_classes(x: Array, labels: Array, classes: int, seed: int) -> LinearFit:
@@ -54,11 +54,12 @@ def fit_classes(x: Array, labels: Array, classes: int, seed: int) -> LinearFit:
     for seen, unseen in problem.folds(everything):
         tested = np.r_[tested, unseen]
         logits = np.r_[logits, problem.x[unseen] @ problem.fit(seen)[0]]
-    loss = float(cross_entropy(logits, labels[tested]).mean()) if len(tested) else math.inf
+    losses = np.full(len(x), math.log(classes))
+    losses[tested] = cross_entropy(logits, labels[tested])
     solution, penalty = problem.fit(everything)
     weight = axes @ solution[:-1] / spread
     bias = solution[-1] - centre @ weight
-    return LinearFit(weight, bias, penalty, tested, logits.argmax(1), loss)
+    return LinearFit(weight, bias, penalty, tested, logits.argmax(1), losses)
 
 
 def _principal_axes(x: Array) -> Array:

@@ -133,12 +133,12 @@ def folders(root, count, seed):
     return root
 
 
-def picture_model(path, gain=1.0):
+def picture_model(path):
     text = """g (float[N,3,8,8] x) => (float[N,2] y) {
-        a = Mul(x, gain)  h = Conv(a, w)  f = Tanh(h)  p = GlobalAveragePool(f)  r = Flatten(p)
+        h = Conv(x, w)  f = Tanh(h)  p = GlobalAveragePool(f)  r = Flatten(p)
         y = Gemm(r, tall)
     }"""
-    return save(path, text, gain=np.float32(gain), w=(12, 3, 1, 1), tall=(12, 2))
+    return save(path, text, w=(12, 3, 1, 1), tall=(12, 2))
 
 
 def test_folders_of_pictures_give_a_named_classifier_that_needs_no_flags(tmp_path):
@@ -173,6 +173,12 @@ def test_a_preprocessing_that_nothing_names_is_chosen_by_trial_and_saved(tmp_pat
 
     assert report.head.preprocessing == "--scale 1 --mean 103.94,116.78,123.68 --bgr"
     assert normfold.evaluate(out, inputs=folders(tmp_path / "test", 5, 1)).models[0].top1 == 1
+
+
+def test_the_commonest_preprocessing_stands_unless_another_is_clearly_better(tmp_path):
+    source = picture_model(tmp_path / "in.onnx")
+    _, report = teach(source, folders(tmp_path / "train", 3, 0), labels=None, check=False)
+    assert "--mean 0.485,0.456,0.406" in report.head.preprocessing
 
 
 @pytest.mark.parametrize("params", ["head+norms", "head+all"])
