@@ -20,6 +20,7 @@ from normfold.converter.passes.half.switchboard import Switchboard
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.graph import ops
 from normfold.runtime.graph.rounded_activations import rounded_activations, without_rounding
+from normfold.runtime.graph.state import state_pairs
 from normfold.runtime.graph.values import op
 from normfold.runtime.graph.walk import subgraphs
 from normfold.runtime.samples.batching import Batch, plan
@@ -30,6 +31,8 @@ _ON_SAMPLES: Goals = ((0.5, 0.1), (0.9, 0.9))
 _ON_PROBES: Goals = ((0.5, 0.25), (0.7, 0.25), (0.5, 0.9), (0.9, 0.9))
 # A model that misses outright is touchy, and its worst real input can be several times as far off.
 _AFTER_A_MISS: Goals = ((0.15, 0.6), (0.25, 0.9), (0.5, 0.9), (0.9, 0.9))
+# The trial takes single steps, whose errors add up in a state. If one needs mending, aim low.
+_WITH_STATE: Goals = ((0.08, 0.5), (0.15, 0.5))
 _ON_NOISE: Goals = ((0.95, 0.9),)
 
 _TINY, _TINY_RUNS = 1e6, 64  # A model of so few operations has few numbers a run, so it needs many.
@@ -121,6 +124,9 @@ class _Trial:
             rehearsal.allow_for_touchiness()
         if goals is _ON_PROBES and rehearsal.worst(saved(()))[0] > 1:
             goals = _AFTER_A_MISS
+        if goals is _ON_SAMPLES and state_pairs(self._model):
+            needed = rehearsal.worst(saved(()))[0] > goals[0][0]
+            goals = (*_WITH_STATE, *goals) if needed else goals
         nodes = [
             node
             for node in _steps(self._model.graph)

@@ -131,6 +131,26 @@ def test_drift_fails_where_one_step_passes(tmp_path, inputs):
     assert raised.value.report.outputs[0].parity.questions["precision"] == "failed"
 
 
+def test_a_step_that_needs_mending_gets_more_room_with_state(tmp_path):
+    text = """(float[1,64] x, float[1,64] s) => (float[1,64] y, float[1,64] s2)
+        <float far = {1500}, float near = {12}> {
+        a = Add(x, far)  a_mean = ReduceMean(a)  gross = Sub(a, a_mean)
+        t = Tanh(gross)  u = Sin(t)  v = Tanh(u)  w = Softsign(t)  p = Add(v, w)
+        b = Add(p, near)  b_mean = ReduceMean(b)  mild = Sub(b, b_mean)
+        old = Tanh(s)  less = Softsign(old)  s2 = Add(less, mild)  y = Neg(s2)
+    }"""
+    source, path = save_text(tmp_path / "m.onnx", text), tmp_path / "m.mlpackage"
+    inputs = {"x": noise(8, 64), "s": np.zeros((8, 64), np.float32)}
+
+    plain, carried = (
+        normfold.convert(source, path, inputs=inputs, coreml=options).outputs[0].float32_ops
+        for options in (CoreMLOptions(), CoreMLOptions(state={"s": "s2"}))
+    )
+
+    assert plain == ["a", "a_mean", "gross"]
+    assert carried == [*plain, "b", "b_mean", "mild"]
+
+
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
