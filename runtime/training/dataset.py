@@ -11,7 +11,7 @@ from normfold.runtime.graph.interface import TensorSpec
 from normfold.runtime.samples.batching import plan
 from normfold.runtime.samples.read import row_names
 
-_READ_BYTES = 2 << 20
+_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)

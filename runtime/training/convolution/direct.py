@@ -13,11 +13,19 @@ import numpy as np
 
 from normfold.runtime.base.types import Array
 from normfold.runtime.training.convolution.script import Script, offsets
-from normfold.runtime.training.convolution.workshop import Needs, Result, Stage, Workshop, length
+from normfold.runtime.training.convolution.workshop import (
+    Needs,
+    Result,
+    Stage,
+    Workshop,
+    cut,
+    length,
+)
 from normfold.runtime.training.rules.windows import Geometry
 
 _POSITIONS = 768
-"""Small planes are taken several samples at a time, so that a panel of weights serves so many."""
+"""Small planes are taken several samples at a time, so that a panel of weights serves so many,
+and large ones in pieces, whose sums stay in the cache."""
 
 
 def _grid(axes: Sequence[Array], sizes: Sequence[int] | Array) -> Array:
@@ -78,11 +86,18 @@ class Direct:
             padded, made, positions = self._phases[0], self._channels, g.wide
         crew, terms = shop.crew(self._groups), self._filters * self._channels // made
         weights = len(shop.panels(made)) * terms * int(g.kernel.prod()) * shop.width
+        held = int(positions.prod())
+        if result != "dw":
+            held = length(self._pieces(held, 1 if result == "y" else len(self._phases[1]))[0])
         return {
             "weights": (crew if result == "dw" else 1, weights),
             "input": (crew, count * padded.size),
-            "output": (crew, count * int(positions.prod()) * shop.width),
+            "output": (crew, count * held * shop.width),
         }
+
+    def _pieces(self, positions: int, phases: int) -> list[slice]:
+        in_order = phases == length(self._groups[0]) == 1
+        return cut(positions, 2 * _POSITIONS if in_order else positions)
 
     def forward(self, x: Array, w: Array, bias: Array | None, y: Array) -> list[Stage]:
         weights = w.reshape(1, self._filters, -1)
@@ -141,12 +156,17 @@ class Direct:
         def work(script: Script, task: int) -> None:
             group, count = groups[task], length(groups[task])
             copy = padded.copy(x[group], shop, script, task == script.worker)[None]
-            sums = shop.scratch("output", script.worker, count, y.shape[2], shop.width)
-            for panel, factors in zip(panels, packed[:, None], strict=True):
-                for rows, terms in phases:
-                    used = rows[: len(rows) // length(groups[0]) * count]
-                    script.multiply(copy, factors, sums, used, terms, starts[panel.start :])
-                script.transpose(sums[..., : length(panel)], y[group, panel])
+            for piece in self._pieces(y.shape[2], len(phases)):
+                sums = shop.scratch("output", script.worker, count, length(piece), shop.width)
+                tables = [(rows[: len(rows) // length(groups[0]) * count], t) for rows, t in phases]
+                if length(piece) < y.shape[2]:
+                    tables = [
+                        (rows[piece] - [0, piece.start * shop.width], t) for rows, t in tables
+                    ]
+                for panel, factors in zip(panels, packed[:, None], strict=True):
+                    for rows, terms in tables:
+                        script.multiply(copy, factors, sums, rows, terms, starts[panel.start :])
+                    script.transpose(sums[..., : length(panel)], y[group, panel, piece])
 
         return [shop.stage(len(panels), pack), shop.stage(len(groups), work)]
 

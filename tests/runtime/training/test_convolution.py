@@ -6,7 +6,7 @@ from tuning_models import run, save, weights_of
 
 import normfold
 from normfold.runtime.training import workers
-from normfold.runtime.training.convolution import layers, max_pool, winograd
+from normfold.runtime.training.convolution import direct, layers, max_pool, winograd
 from normfold.runtime.training.convolution.direct import Direct
 from normfold.runtime.training.convolution.winograd import Winograd
 from normfold.runtime.training.convolution.workshop import Workshop, room
@@ -46,6 +46,7 @@ def random_window(rng, method):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_convolutions_are_right_and_stay_in_their_memory(monkeypatch, method, seed):
     rng = np.random.default_rng(seed)
+    monkeypatch.setattr(direct, "_POSITIONS", [10, 768][seed // 4 % 2])
     monkeypatch.setattr(winograd, "_SMALL_WEIGHTS", [0, 1 << 14][seed // 2 % 2])
     monkeypatch.setattr(workers, "cores", lambda: 1 + seed % 3)
     shop, g = Workshop([16, 64][seed % 2]), random_window(rng, method)
