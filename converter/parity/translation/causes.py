@@ -348,6 +348,9 @@ def _other(evidence: Evidence) -> Blame:
     node = _likeliest_branch(evidence) or _main(evidence)
     if node.op_type == _NORM:
         return node, "different statistics", _ANOTHER
-    if node.op_type in LINEAR or any(True for _ in _parameters(node)):
+    looked_up = any(
+        _stored(origin(value, ("Gather", "Slice"))) is not None for value in node.inputs
+    )
+    if node.op_type in LINEAR or looked_up:
         return node, "different weights", _ANOTHER
     return node, "different operation", f"it has no weights, yet {_ANOTHER}"

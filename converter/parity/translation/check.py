@@ -16,6 +16,7 @@ from normfold.converter.parity.translation.examiner import CandidateError, Exami
 from normfold.converter.parity.translation.inputs import Inputs, Stimulus
 from normfold.converter.parity.translation.layers import Layers
 from normfold.converter.parity.translation.pieces import Outcome, Pieces
+from normfold.converter.parity.translation.silence import wake_channels
 from normfold.converter.parity.translation.steps import NodeRun
 from normfold.converter.parity.translation.tables import look_up_all, table_rows
 from normfold.converter.parity.translation.thresholds import moved_threshold
@@ -98,7 +99,18 @@ class _Check:
             detail = f"its threshold is {other:.4g}, not {ours:.4g}"
             step, where = pieces.run.makers[value], "numbers near its threshold"
             return self._probe_failed(pieces, value, step, outcome, detail, where)
-        return self._spoilt_row(pieces)
+        return self._spoilt_row(pieces) or self._spoilt_behind_silence(pieces)
+
+    def _spoilt_behind_silence(self, pieces: Pieces) -> Finding | None:
+        """Once a piece is enough: what is silent on every input is so on this one."""
+        for value, own in pieces.outcomes.items():
+            if value in self._coverage.woken or own.depth or not own.shown:
+                continue
+            self._coverage.woken.add(value)
+            if (found := wake_channels(pieces, value)) is not None and not found[1].agrees:
+                detail = "they differ for input channels that the whole model's runs left at zero"
+                return self._probe_failed(pieces, value, *found, detail, "its silent channels")
+        return None
 
     def _failed(self, first: Divergence, where: str, layers: Layers) -> Finding:
         reason = f"'{first.node}' differs on {where} ({first.cause})"

@@ -17,6 +17,7 @@ class Coverage:
         """The tensors at the ends of the pieces that were shown to agree."""
         self.outputs_compared = False
         self.swept: set[ir.Node] = set()
+        self.woken: set[ir.Value] = set()
         self.unswept: list[ir.Node] = []
         self._proved: set[ir.Node] = set()
         self._doubts: dict[ir.Node, str] = {}

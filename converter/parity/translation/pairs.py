@@ -49,6 +49,13 @@ class Pair:
         moved: Array = reference.reshape(candidate_shape) * self.link.scale + self.link.shift
         return moved.reshape(reference.shape).astype(reference.dtype)
 
+    def to_candidate(self, reference: Array, own: Array) -> Array:
+        """A tensor of the reference in the terms and layout of the candidate's `own`."""
+        reference = self.linked(reference, own.shape)
+        if self.order is not None:
+            reference = reference.squeeze().transpose(np.argsort(self.order))
+        return np.asarray(reference.reshape(own.shape), own.dtype, order="C")
+
     def to_reference(self, candidate: Array, own: Array) -> Array:
         """The candidate's tensor in the reference's terms; `own` fills in for a scale of 0."""
         if self.link is not None:

@@ -21,6 +21,14 @@ def check_structure(model: onnx.ModelProto, path: Path) -> None:
     _check_size(model, path)
     if model.graph.sparse_initializer:
         raise NormfoldError(f"'{path}' has sparse weights; export it with dense ones.")
+    for value in (*model.graph.input, *model.graph.output):
+        if "map_type" in (
+            kind.WhichOneof("value") for kind in (value.type, value.type.sequence_type.elem_type)
+        ):
+            raise NormfoldError(
+                f"'{value.name}' of '{path}' is a map, and models must take and return tensors; "
+                "export it without ZipMap."
+            )
     if (fault := next(_faults(model), None)) is not None:
         raise NormfoldError(f"'{path}' is not a valid ONNX model: {fault}.")
 

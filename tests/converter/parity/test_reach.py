@@ -89,3 +89,28 @@ def test_another_rate_of_dropout_fails(tmp_path):
     text = "(float[1,16] x) => (float[1,16] y) { d = Dropout(x, rate, on)  y = Tanh(d) }"
     assert verified(tmp_path, *twice(text, rate=0.1, on=True)).passed
     assert not verified(tmp_path, *reweighted(text, {"rate": 0.5}, rate=0.1, on=True)).passed
+
+
+SILENT = {
+    "conv": ("y = Conv(r, v)", (4, 8, 1, 1)),
+    "head": ("p = GlobalAveragePool(r)  f = Flatten(p)  y = Gemm<transB=1>(f, v)", (4, 8)),
+}
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("form", SILENT)
+def test_weights_behind_a_channel_that_noise_leaves_silent_are_compared(tmp_path, form, half):
+    body, shape = SILENT[form]
+    text = f"""(float[1,3,8,8] x) => (float[] y) {{
+        t = Tanh(x)  c = Conv(t, w, b)  r = Relu(c)  {body}
+    }}"""
+    w, b, v = weights(8, 3, 8, 7), np.zeros(8), weights(*shape)
+    # Channel 5 answers to one pattern, and to nothing else.
+    w[5] = np.where(np.arange(7) % 2, 0.1, -0.1)
+    b[5], spoilt = -12, v.copy()
+    spoilt[:, 5] = 0
+    assert verified(tmp_path, *twice(text, w=w, b=b, v=v), half).passed
+    first = verified(
+        tmp_path, *reweighted(text, {"v": spoilt}, w=w, b=b, v=v), half
+    ).first_divergence
+    assert first.node == "y"

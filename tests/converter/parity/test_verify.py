@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from small_models import anonymise, residual_net, save_text
 
@@ -68,3 +69,13 @@ def test_a_real_export_bug_is_traced_to_the_first_norms_statistics(shared_models
     first = result.json["first_divergence"]
     assert result.exit_code == 1
     assert (first["node"], first["cause"]) == (norm.name or norm.output[0], "different statistics")
+
+
+def test_a_map_output_is_refused_as_such(tmp_path):
+    text = """<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
+    g (float[n,2] x) => (seq(map(int64, float)) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1]>(x)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "m.onnx")
+    with pytest.raises(normfold.NormfoldError, match="is a map"):
+        normfold.verify(path, path)
