@@ -102,6 +102,11 @@ def contestants(name, source, folder, samples):
             options = normfold.CoreMLOptions(minimum_os="iOS18")
             normfold.convert(source, plain, coreml=options, check=False)
             optimize = ct.optimize.coreml
+            # Its own exact k-means, which needs no scikit-learn.
+            kmeans = ct.models.neural_network.quantization_utils._get_kmeans_lookup_table_and_weight
+            optimize._quantization_passes._get_kmeans_lookup_table_and_weight = (
+                lambda bits, weight, **_: kmeans(bits, weight, force_kmeans1d=True)
+            )
             config = optimize.OptimizationConfig(optimize.OpPalettizerConfig(nbits=4, **settings))
             with apple.quiet():
                 model = ct.models.MLModel(str(plain), skip_model_load=True)

@@ -23,7 +23,7 @@ from normfold.runtime.graph.values import is_constant, maker, op, origin
 from normfold.runtime.graph.walk import values_of
 from normfold.runtime.samples.batching import Batch
 
-SCORES_LIMIT, OTHER_LIMIT = 0.6, 0.35
+SCORES_LIMIT, OTHER_LIMIT = 0.5, 0.3
 """For one vector a sample, of which the order or direction counts, and for anything else."""
 
 _SQUASHING = ("HardSigmoid", "LogSoftmax", "Sigmoid", "Softmax")

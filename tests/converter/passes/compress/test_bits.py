@@ -86,9 +86,9 @@ def test_every_kind_of_layer_beats_plain_rounding(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "bits", "minimum_os"),
     [
-        ("conv", 3, "iOS18"),
+        ("conv", 2, "iOS18"),
         ("matmul", 6, "iOS18"),
-        ("transposed", 2, "iOS18"),
+        ("transposed", 3, "iOS18"),
         ("gemm", 4, "iOS16"),
         ("matmul", 2, "iOS17"),
         ("matmul_left", 4, "iOS16"),
@@ -193,7 +193,7 @@ def test_a_ruined_model_is_not_written(tmp_path, cli):
     assert "by compression, 'y' loses" in result.stdout and "Translation: passed" in result.stdout
     assert "may have ruined" in cli(*words, "--bits", 3, "--no-check").stderr
     cli("verify", tmp_path / "m.onnx", tmp_path / "o.onnx", "--report", tmp_path / "r.html")
-    assert "ABOVE the limit of 0.6" in (tmp_path / "r.html").read_text()
+    assert "ABOVE the limit of 0.5" in (tmp_path / "r.html").read_text()
     result = cli(*words, "--bits", 3, "--tolerance", 2, "--json")
     found = result.json["outputs"][0]["compression"]
     feeds = {"x": noise(500, 96, seed=3)}
