@@ -117,7 +117,8 @@ def converted(tool, source, folder):
     """None where the tool cannot convert the model."""
     try:
         return tool(source, folder)
-    except Exception:
+    except Exception as error:
+        print(f"  {tool.__name__} cannot convert it: {' '.join(str(error).split())[:100]}")
         return None
 
 

@@ -17,9 +17,10 @@ from normfold.cli.show.terminal import emit_json, progress, warn
 @output_options
 @import_options
 def command(source: Path, outputs: tuple[Path, ...], as_json: bool, **flags: Any) -> None:
-    """Fold a model's norms; write and check ONNX or Core ML.
+    """Fold a model's norms; write and check ONNX, Core ML or Core AI.
 
-    SOURCE is an .onnx, .mlpackage, .mlmodel or .pt2 file, or a checkpoint with --layer.
+    SOURCE is an .onnx, .mlpackage, .mlmodel or .pt2 file, a classifier from a hub as
+    hf://OWNER/NAME or its folder, or a checkpoint with --layer.
     """
     from normfold.converter.jobs.convert import convert
 

@@ -41,7 +41,7 @@ _MOST_SAMPLES = 10
 @device_option
 @json_option
 def command(model: Path, as_json: bool, **flags: Any) -> None:
-    """Run an ONNX or Core ML model on any number of samples."""
+    """Run a saved model on any number of samples."""
     from normfold.converter.jobs.run import run
     from normfold.runtime.graph.interface import format_shape
 
