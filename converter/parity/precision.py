@@ -97,6 +97,9 @@ def check_precision(c: Comparison) -> Finding:
         for name in random
     ]
     notes += tipping
+    if tipping and found.answer == "passed" and worst_output(outputs).error > _MEANINGLESS:
+        reason = "rounding its activations alone upsets the reference"
+        found = replace(found, answer="unproved", reason=reason)
     if runs.stream:
         notes.append(describe_steps(runs.trials))
     if random and found.answer != "failed":
