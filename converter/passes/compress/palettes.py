@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from normfold.runtime.base.types import Array
+from normfold.runtime.graph.float16 import SMALLEST_NORMAL
 
 _TOP = 127
 _BINS = 2048
@@ -52,6 +53,14 @@ def fit_grid(weights: Array, bits: int, by_row: Array, by_column: Array, half: b
         scale = _best_scales(weights, grid, by_column)
         grid = _palette(weights, scale, bits, by_row, by_column)
     return Grid(_storable(grid.scale, half), grid.codes)
+
+
+def without_faint_scales(grid: Grid, by_row: Array) -> Grid:
+    """A dead channel's scale would keep its layer's weights out of float16. So it is raised, where
+    that leaves the channel less noisy than most."""
+    usual = np.median(by_row * grid.scale.astype(np.float64) ** 2)
+    harmless = by_row * SMALLEST_NORMAL**2 <= usual
+    return Grid(np.where(harmless, np.maximum(grid.scale, SMALLEST_NORMAL), grid.scale), grid.codes)
 
 
 def _best_scales(weights: Array, grid: Grid, by_column: Array) -> Array:

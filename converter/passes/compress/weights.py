@@ -15,7 +15,7 @@ from normfold.converter.passes.compress.matrices import (
 )
 from normfold.converter.passes.compress.moments import PatchMoments, gather_moments, stretches
 from normfold.converter.passes.compress.options import Compression, Packing
-from normfold.converter.passes.compress.palettes import fit_grid
+from normfold.converter.passes.compress.palettes import fit_grid, without_faint_scales
 from normfold.converter.passes.compress.report import LayerWidth
 from normfold.converter.passes.compress.rounding import feedback_from, round_columns
 from normfold.converter.passes.compress.sensitivity import find_sensitivities
@@ -127,6 +127,8 @@ def _try(
         costs = np.broadcast_to(by_column[:, None], weights.shape).reshape(count, -1)
         importance = by_row.reshape(count, -1).mean(axis=1, keepdims=True)
         grid = fit_grid(weights.reshape(count, -1), bits, importance, costs, floats == 2)
+        if floats == 2 and sensitivity is not None:
+            grid = without_faint_scales(grid, importance.ravel())
         scale = np.repeat(grid.scale, groups * rows // count).reshape(groups, rows, 1)
         steps = weights / scale
         codes, misses = np.empty(steps.shape, np.int8), np.zeros((groups, rows))

@@ -37,6 +37,7 @@ _ON_NOISE: Goals = ((0.95, 0.9),)
 
 _TINY, _TINY_RUNS = 1e6, 64  # A model of so few operations has few numbers a run, so it needs many.
 _CLEAR_PASS = 0.25  # Of the limit. Rounding in other places does not make an error four times this.
+_MANY_RUNS = 32  # A second pass over more would cost more than saving the model for the first.
 _QUICK_TO_SAVE = 1e9  # Operations; a model with more has too many weights to be saved on a doubt.
 # Every format rounds these once, so a model of only these need not be saved to be tried.
 _ROUNDED_ONCE = {
@@ -62,7 +63,7 @@ def mend_rounding(
     in_doubt = bool(given.as_saved and given.checked and unusual and operations < _QUICK_TO_SAVE)
     if given.samples is not None:
         runs = sample_runs(model, given.samples)
-        if not trial.passes_clearly(runs, in_doubt):
+        if len(runs) > _MANY_RUNS or not trial.passes_clearly(runs, in_doubt):
             trial.mend(runs, _ON_SAMPLES, "the samples")
     elif probes is not None and probes.noise and (count := given.probe_count(operations)):
         lifelike, noise = (

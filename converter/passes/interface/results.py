@@ -108,8 +108,9 @@ def softmax_step(outputs: Sequence[TensorSpec], classes: int | None) -> dict[str
     if len(axes) == 1 or (axes and classes is not None):
         return dict([next(iter(axes.items()))])
     problem = "--classes tells which of them" if axes else "none of them"
+    each = "each class" if classes is None else f"each of the {classes} classes"
     raise NormfoldError(
-        f"--softmax needs one output with a score for each class, and {problem} has: "
+        f"--softmax needs one output with a score for {each}, and {problem} has: "
         f"{'; '.join(map(str, outputs))}."
     )
 

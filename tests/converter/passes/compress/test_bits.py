@@ -245,3 +245,16 @@ def test_what_cannot_be_done_is_refused(tmp_path, two_paths, output, flags, mess
     with pytest.raises(NormfoldError, match=message):
         normfold.convert(two_paths[0], tmp_path / output, **{"inputs": two_paths[1]} | flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dead_channel_does_not_keep_its_layer_from_float16(tmp_path):
+    weights = noise(48, 24, 3, 2, seed=5) / 8
+    weights[3] *= 1e-12
+    source = save_layer(tmp_path / "m.onnx", "conv", weights)
+    path, samples = tmp_path / "m.mlpackage", samples_for("conv")
+    (report,) = normfold.convert(source, path, inputs=samples, bits=4).outputs
+    assert not report.float32_ops
+    feeds = samples_for("conv", 1, seed=2)
+    (got,), (wanted,) = emulate(path, feeds), oracle(source, feeds).values()
+    errors = np.square(got - wanted).mean(axis=(0, 2, 3))
+    assert errors[3] < np.median(errors)
