@@ -1,6 +1,6 @@
 """The verdict on a candidate: three questions, each passed, failed or unproved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 
 from normfold.converter.parity.comparison import Comparison, Subject
@@ -46,7 +46,7 @@ def verdict(
     answers = {finding.answer for finding in findings.values()}
     checked = precision.checked or translation.checked or "failed" in answers
     return Parity(
-        checked and (answers == {"passed"} if strict else "failed" not in answers),
+        checked and all_pass(answers, strict),
         checked,
         session.engine,
         session.emulated,
@@ -60,6 +60,11 @@ def verdict(
         {question: finding.reason for question, finding in findings.items()},
         faults,
     )
+
+
+def all_pass(answers: Set[str], strict: bool) -> bool:
+    """No question failed and, if `strict`, none is unproved."""
+    return answers == {"passed"} if strict else "failed" not in answers
 
 
 def _doubted(precision: Finding, faults: list[DeviceFault]) -> Finding:

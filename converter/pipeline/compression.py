@@ -13,7 +13,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from normfold.converter.parity.compare import compare
+from normfold.converter.parity.compare import all_pass, compare
 from normfold.converter.parity.comparison import (
     Comparison,
     Subject,
@@ -182,6 +182,5 @@ def compare_compressed(
             f"by compression, {compressed.ruin}; compress less, or accept the loss with --tolerance"
         )
     answers = set(parity.questions.values())
-    passed = answers == {"passed"} if c.strict else "failed" not in answers
     checked = parity.checked or "failed" in answers
-    return replace(parity, passed=passed and checked, checked=checked)
+    return replace(parity, passed=checked and all_pass(answers, c.strict), checked=checked)

@@ -10,13 +10,14 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
+from normfold.runtime.base.cores import cores
 from normfold.runtime.graph.channels import follow_axis
 from normfold.runtime.graph.ops import ELEMENTWISE, RESHAPES
 from normfold.runtime.graph.values import add_constant, attribute, fixed_shape, operand, operands
 from normfold.runtime.graph.walk import reads
 from normfold.runtime.training.convolution.kernels import panel_width
 from normfold.runtime.training.tape import shape
-from normfold.runtime.training.workers import MAX_WORKERS, cores
+from normfold.runtime.training.workers import MAX_WORKERS
 
 CHUNK_BYTES = 4 << 20
 """A chunk's largest tensor stays below this, and in cache, unless the weights are larger still."""

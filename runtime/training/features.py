@@ -3,13 +3,14 @@
 import numpy as np
 import onnx_ir as ir
 
+from normfold.runtime.base.cores import cores
 from normfold.runtime.base.errors import NormfoldError
 from normfold.runtime.base.types import Array, Progress
 from normfold.runtime.graph.walk import backward_slice
 from normfold.runtime.training.chunks import stack_runs
 from normfold.runtime.training.dataset import Dataset, batches
 from normfold.runtime.training.executor import Executor, Phase
-from normfold.runtime.training.workers import MAX_WORKERS, cores
+from normfold.runtime.training.workers import MAX_WORKERS
 
 _RUNS_A_WORKER = 4
 """A larger batch would be no faster, and the last one is filled with samples already done."""

@@ -1,15 +1,12 @@
 """Threads that share one job, the caller among them."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from normfold.runtime.base.cores import cores
+
 MAX_WORKERS = 8
 """Each holds its own copy of some gradients. Further cores join ONNX Runtime's sessions."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers:

@@ -7,16 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.compress.calibration import Calibration
-from normfold.converter.passes.compress.matrices import (
-    Matrix,
-    find_matrices,
-    shift_bias,
-    takes_mean,
-)
+from normfold.converter.passes.compress.matrices import Matrix, find_matrices
 from normfold.converter.passes.compress.moments import PatchMoments, gather_moments, stretches
 from normfold.converter.passes.compress.options import Compression, Packing
 from normfold.converter.passes.compress.palettes import fit_grid, without_faint_scales
 from normfold.converter.passes.compress.report import LayerWidth
+from normfold.converter.passes.compress.rounded import Rounded, mean_shifts
 from normfold.converter.passes.compress.rounding import feedback_from, round_columns
 from normfold.converter.passes.compress.sensitivity import find_sensitivities
 from normfold.converter.passes.compress.widths import Option, choose, smallest
@@ -28,15 +24,6 @@ _EXTRA_BITS = 0.39  # A weight, for all else in the file and for wider layers.
 _MARGIN = 0.001  # Of a size, for what narrowing may yet add.
 
 FileSize = Callable[[ir.Model], int]
-
-
-@dataclass(frozen=True)
-class Rounded:
-    """A matrix in one width. `shifts` are what each of its layers must add to keep its mean."""
-
-    codes: Array
-    scale: Array
-    shifts: list[Array]
 
 
 @dataclass(frozen=True)
@@ -138,13 +125,7 @@ def _try(
         if not feedbacks:
             codes = grid.nearest(steps).astype(np.int8)
             misses = np.square(steps - codes).sum(axis=2)
-        errors = (steps - codes) * scale
-        shifts = [
-            (errors @ moments.mean(layer)[..., None].astype(np.float32))
-            .reshape(layer.outputs, -1)
-            .sum(axis=1)
-            for layer in matrix.layers
-        ]
+        shifts = mean_shifts(matrix, moments, (steps - codes) * scale)
         size = -(-bits * matrix.size // 8) + floats * count
         size += packing.layer_bytes // 2 if bits == 8 else packing.layer_bytes + floats * 2**bits
         damage = float(by_row @ (misses * scale[..., 0].astype(np.float64) ** 2).ravel())
@@ -166,7 +147,4 @@ def _comparable(layers: Sequence[_Layer]) -> list[list[Option]]:
 def _apply(matrices: Sequence[Matrix], layers: Sequence[_Layer], chosen: Sequence[Option]) -> None:
     for matrix, layer, option in zip(matrices, layers, chosen, strict=True):
         if (rounded := layer.rounded.get(option.bits)) is not None:
-            for linear, shift in zip(matrix.layers, rounded.shifts, strict=True):
-                if takes_mean(linear) and shift.any():
-                    shift_bias(linear, shift)
-            matrix.write(rounded.codes, rounded.scale)
+            rounded.write(matrix)

@@ -11,7 +11,7 @@ from normfold.converter.passes.compress.int8.grids import ByteGrid, choose_grid,
 from normfold.converter.passes.compress.int8.region import find_region
 from normfold.converter.passes.compress.int8.statistics import measure_histograms, measure_spreads
 from normfold.converter.passes.compress.int8.touchy import without_touchy
-from normfold.converter.passes.compress.int8.weights import round_bias, round_weights
+from normfold.converter.passes.compress.int8.weights import round_bias, round_weights, write_bytes
 from normfold.converter.passes.compress.matrices import find_matrices
 from normfold.converter.passes.compress.moments import gather_moments
 from normfold.converter.passes.compress.options import Packing
@@ -49,11 +49,11 @@ def quantise(
     ]
     floats = [matrix for matrix in matrices if read_quantised(matrix.value) is None]
     rounded = [
-        round_weights(matrix, moments, steps, half)
+        (matrix, round_weights(matrix, moments, steps, half))
         for matrix, moments in gather_moments(model, floats, runs)
     ]
-    for weights in rounded:
-        weights.write()
+    for matrix, weights in rounded:
+        write_bytes(matrix, weights)
     region = find_region(graph, layers)
     for value in region.tensors:
         round_to_grid(value, grids[value], region.nodes)

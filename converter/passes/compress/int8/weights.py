@@ -1,18 +1,17 @@
 """Weights as signed bytes, with a step for each output channel, and biases as integer sums."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from normfold.converter.passes.compress.int8.grids import storable
-from normfold.converter.passes.compress.matrices import Matrix, shift_bias, takes_mean
+from normfold.converter.passes.compress.matrices import Matrix
 from normfold.converter.passes.compress.moments import PatchMoments, stretches
 from normfold.converter.passes.compress.palettes import Grid
+from normfold.converter.passes.compress.rounded import Rounded, mean_shifts
 from normfold.converter.passes.compress.rounding import feedback_from, round_columns
 from normfold.converter.passes.half.constants import set_input
-from normfold.runtime.base.types import Array
 from normfold.runtime.graph.builder import builder_before
 from normfold.runtime.graph.edits import set_inputs
 from normfold.runtime.graph.linear import read_linear
@@ -23,31 +22,19 @@ _TOP = 127
 _LARGEST_BIAS = 2.0**29  # In steps. The rest of int32's range is left to the sum.
 
 
-@dataclass(frozen=True)
-class ByteWeights:
-    """`shifts` are what each of the matrix's layers must add to keep its mean."""
-
-    matrix: Matrix
-    codes: Array
-    scale: Array
-    shifts: list[Array]
-
-    def write(self) -> None:
-        """With a zero point, which some runtimes look for before they fuse a layer."""
-        for layer, shift in zip(self.matrix.layers, self.shifts, strict=True):
-            if takes_mean(layer) and shift.any():
-                shift_bias(layer, shift)
-        [(reader, slot), *_] = self.matrix.value.uses()
-        self.matrix.write(self.codes, self.scale)
-        stored = read_quantised(reader.inputs[slot])
-        assert stored is not None
-        zero = builder_before(stored.node).constant(stored.zero, f"{label(stored.node)}.zero")
-        set_inputs(stored.node, [*stored.node.inputs, zero])
+def write_bytes(matrix: Matrix, rounded: Rounded) -> None:
+    """With a zero point, which some runtimes look for before they fuse a layer."""
+    [(reader, slot), *_] = matrix.value.uses()
+    rounded.write(matrix)
+    stored = read_quantised(reader.inputs[slot])
+    assert stored is not None
+    zero = builder_before(stored.node).constant(stored.zero, f"{label(stored.node)}.zero")
+    set_inputs(stored.node, [*stored.node.inputs, zero])
 
 
 def round_weights(
     matrix: Matrix, moments: PatchMoments, steps: Mapping[ir.Node, float], half: bool
-) -> ByteWeights:
+) -> Rounded:
     """With error feedback. `steps` are those of the layers' inputs, where they are rounded."""
     weights = matrix.read()
     groups, rows, columns = weights.shape
@@ -62,14 +49,7 @@ def round_weights(
     for part, covariance in zip(stretches(columns), moments.take_covariances(), strict=False):
         feedback = feedback_from(covariance, moments.count)
         codes[..., part] = round_columns(exact[..., part], grid, feedback)[0]
-    errors = (exact - codes) * by_row
-    shifts = [
-        (errors @ moments.mean(layer)[..., None].astype(np.float32))
-        .reshape(layer.outputs, -1)
-        .sum(axis=1)
-        for layer in matrix.layers
-    ]
-    return ByteWeights(matrix, codes, scale, shifts)
+    return Rounded(codes, scale, mean_shifts(matrix, moments, (exact - codes) * by_row))
 
 
 def round_bias(node: ir.Node, step: float) -> None:

@@ -19,6 +19,7 @@ from queue import SimpleQueue
 import numpy as np
 from llvmlite import ir
 
+from normfold.runtime.base.cores import cores
 from normfold.runtime.base.types import Array
 from normfold.runtime.layer.kernels.cpu.formulas import INT32, LANES, call
 from normfold.runtime.layer.kernels.cpu.job import CREW, Job, array_data, scratch_size
@@ -34,9 +35,7 @@ def thread_count() -> int:
     for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
         if (text := os.environ.get(name, "")).isdecimal() and int(text):
             return int(text)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return cores()
 
 
 def _relax(code: Emitter, waited: Mutable[Whole]) -> None:
